@@ -1,0 +1,104 @@
+"""A subgraph: ops in execution order, with their edges tracked in both directions."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+from circlefuse.ir.op import Op
+from circlefuse.ir.values import Tensor, Wire
+
+Position: TypeAlias = tuple[int, ...]
+"""Orders ops. Those that replace the op at (4,) stand at (4, 0), (4, 1), …, so nothing else moves."""
+
+
+class Graph:
+    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], ops: Iterable[Op], name: str = "") -> None:
+        self.name = name
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(outputs)
+        self.wire: Wire = {}
+        self.declared: Sequence[Tensor] = ()
+        """The tensors of the file, in its order, which the writer keeps."""
+        self.spare: Collection[Tensor] = ()
+        """Those of them that nothing used when the file was read."""
+        self.undefined: Collection[Tensor] = ()
+        """Those that the file reads but never writes, such as external weights."""
+        self.exposed: set[Tensor] = set(self.outputs)
+        """Tensors that are read from outside: outputs and signature entries."""
+        self._positions: dict[Op, Position] = {}
+        self._producers: dict[Tensor, Op] = {}
+        self._users: dict[Tensor, dict[Op, None]] = {}  # a dict is a set with a stable order
+        for index, op in enumerate(ops):
+            self._add(op, (index,))
+
+    def __contains__(self, op: Op) -> bool:
+        return op in self._positions
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def producer(self, tensor: Tensor) -> Op | None:
+        return self._producers.get(tensor)
+
+    def users(self, tensor: Tensor) -> Collection[Op]:
+        return self._users.get(tensor, ())
+
+    def preds(self, op: Op) -> list[Op]:
+        producers = self._producers
+        return list({producers[t]: None for t in op.input_tensors if t in producers})
+
+    def succs(self, op: Op) -> list[Op]:
+        return list({user: None for tensor in op.outputs for user in self.users(tensor)})
+
+    def position(self, op: Op) -> Position:
+        return self._positions[op]
+
+    def nodes(self) -> list[Op]:
+        """Every op, in execution order."""
+        return sorted(self._positions, key=self._positions.__getitem__)
+
+    def active_nodes(self) -> list[Op]:
+        """The ops that an output or an effect depends on, in execution order."""
+        needed = set(self.exposed)
+        active = []
+        for op in reversed(self.nodes()):
+            if op.has_effect or not needed.isdisjoint(op.outputs):
+                needed.update(op.input_tensors)
+                active.append(op)
+        return active[::-1]
+
+    def replace(self, old: Iterable[Op], new: Mapping[Op, Position]) -> None:
+        """Take ops out and put others in. Readers follow by themselves, since they name tensors."""
+        for op in old:
+            self._remove(op)
+        for op, position in new.items():
+            self._add(op, position)
+
+    def copy(self) -> "Graph":
+        """A graph that shares this one's ops and tensors, and can be rewritten apart from it."""
+        graph = object.__new__(Graph)
+        graph.__dict__.update(self.__dict__)
+        graph._positions = dict(self._positions)
+        graph._producers = dict(self._producers)
+        graph._users = {tensor: dict(users) for tensor, users in self._users.items()}
+        return graph
+
+    def _add(self, op: Op, position: Position) -> None:
+        self._positions[op] = position
+        for tensor in op.outputs:
+            self._producers[tensor] = op
+        users = self._users
+        for tensor in op.input_tensors:
+            if tensor in users:
+                users[tensor][op] = None
+            else:
+                users[tensor] = {op: None}
+
+    def _remove(self, op: Op) -> None:
+        del self._positions[op]
+        for tensor in op.outputs:
+            del self._producers[tensor]
+        for tensor in set(op.input_tensors):
+            users = self._users[tensor]
+            del users[op]
+            if not users:
+                del self._users[tensor]

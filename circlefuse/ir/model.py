@@ -1,0 +1,65 @@
+"""A whole model: its subgraphs, and everything else that the file holds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, TypeAlias
+
+from circlefuse.ir.blob import Blob
+from circlefuse.ir.graph import Graph
+from circlefuse.ir.op import Decode, Op
+from circlefuse.ir.values import Tensor, Wire
+
+Format: TypeAlias = Literal["tflite", "circle"]
+
+
+class Port(NamedTuple):
+    name: str
+    tensor: Tensor
+
+
+class Signature(NamedTuple):
+    key: str
+    subgraph: int
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    wire: Wire | None = None
+
+
+class Metadata(NamedTuple):
+    name: str
+    blob: Blob
+
+
+class Source(NamedTuple):
+    """The bytes that a model was read from, and their path if they have one."""
+
+    blob: Blob
+    path: str | None = None
+
+
+@dataclass(eq=False)
+class Model:
+    graphs: list[Graph]
+    format: Format = "tflite"
+    signatures: list[Signature] = field(default_factory=list)
+    metadata: list[Metadata] = field(default_factory=list)
+    tail: Blob | None = None
+    """What follows the flatbuffer; usually a zip of label files."""
+    wire: Wire = field(default_factory=dict)
+    source: Source | None = None
+    """Set for as long as the model is exactly what its file holds."""
+    frozen: str | None = None
+    """Why the model can only be copied, if that is so."""
+
+    def ops(self) -> Iterator[Op]:
+        for graph in self.graphs:
+            yield from graph.nodes()
+
+    def compute_ops(self) -> Iterator[Op]:
+        """Every op but those that only decode stored weights."""
+        return (op for op in self.ops() if not isinstance(op, Decode))
+
+    def copy(self) -> "Model":
+        """A model to be changed. It shares this one's ops and tensors, and has no source."""
+        graphs = [graph.copy() for graph in self.graphs]
+        return replace(self, graphs=graphs, signatures=list(self.signatures), metadata=list(self.metadata), source=None)

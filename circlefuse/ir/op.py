@@ -1,0 +1,169 @@
+"""The node of the graph. Typed ops are records in `circlefuse.ops`; the rest are `Opaque`."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+
+from circlefuse.ir.decline import Decline
+from circlefuse.ir.origin import Origin
+from circlefuse.ir.types import TensorType
+from circlefuse.ir.values import Tensor, Value, Wire
+
+
+class Op(Value):
+    """An operator with its operands and options; never changed once it is in a graph.
+
+    An op that has no `outputs` yet is an expression: it stands for its result, and its operands
+    may be expressions too. `dataclasses.replace` makes such an op from any other.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    operand_names: ClassVar[tuple[str, ...]] = ()
+    option_names: ClassVar[tuple[str, ...]] = ()
+    options_table: ClassVar[str | None] = None
+    is_variadic: ClassVar[bool] = False
+    _get_inputs: ClassVar[Callable[["Op"], tuple[Value | None, ...]]]
+
+    kind: str = ""
+    """The operator's name in the formats, or `CUSTOM:` and its code."""
+    has_effect: bool = False
+    """Such an op is never absorbed, removed or reordered."""
+    outputs: tuple[Tensor, ...] = ()
+    origin: Origin = Origin()
+    version: int = 1
+    wire: Wire | None = None
+    _types: tuple[TensorType, ...] | None = None
+
+    @property
+    def inputs(self) -> tuple[Value | None, ...]:
+        """The operands in the formats' order; None where an optional one is left out."""
+        return type(self)._get_inputs(self)
+
+    @property
+    def input_tensors(self) -> list[Tensor]:
+        return [value for value in self.inputs if isinstance(value, Tensor)]
+
+    @property
+    def options(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, name) for name in self.option_names)
+
+    @property
+    def name(self) -> str:
+        return (self.outputs[0].name if self.outputs else "") or self.kind
+
+    @property
+    def type(self) -> TensorType:
+        return self.outputs[0].type if self.outputs else self.types[0]
+
+    @property
+    def types(self) -> tuple[TensorType, ...]:
+        if self.outputs:
+            return tuple(tensor.type for tensor in self.outputs)
+        if self._types is None:
+            self._types = self.infer_all()
+        return self._types
+
+    def infer(self) -> TensorType:
+        """The result's type. Declines if it depends on run-time values; ValueError if ill-formed."""
+        raise Decline(f"the result type of {self.kind} cannot be inferred")
+
+    def infer_all(self) -> tuple[TensorType, ...]:
+        return (self.infer(),)
+
+    def definition(self) -> Value:
+        """For an op that LiteRT lacks, what it computes in builtin ops."""
+        raise NotImplementedError
+
+    @property
+    def has_definition(self) -> bool:
+        return type(self).definition is not Op.definition
+
+    def result(self, index: int) -> Value:
+        """One result of an op that has several."""
+        return self.outputs[index] if self.outputs else Result(self, index)
+
+    def typed(self, *types: TensorType) -> Self:
+        """The same expression with its result types given, as quantized arithmetic needs."""
+        op = self.with_inputs(self.inputs)
+        op._types = types
+        return op
+
+    def with_inputs(self, inputs: Sequence[Value | None]) -> Self:
+        """An expression that is this op, options and origin included, on other operands."""
+        op = self.rewired(inputs, ())
+        op._types = None
+        return op
+
+    def rewired(self, inputs: Sequence[Value | None], outputs: tuple[Tensor, ...]) -> Self:
+        op = object.__new__(type(self))
+        fields = op.__dict__
+        fields.update(self.__dict__)
+        if self.is_variadic:
+            fields[self.operand_names[0]] = tuple(inputs)
+        else:
+            fields.update(zip(self.operand_names, inputs, strict=True))
+        op.outputs = outputs
+        return op
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name!r}>"
+
+
+class Result(Value):
+    """One result of an expression."""
+
+    __slots__ = ("index", "op")
+
+    def __init__(self, op: Op, index: int) -> None:
+        self.op = op
+        self.index = index
+
+    @property
+    def type(self) -> TensorType:
+        return self.op.types[self.index]
+
+
+_OpT = TypeVar("_OpT", bound=Op)
+
+
+@dataclass_transform(eq_default=False)
+def record(kind: str = "", options_table: str | None = None) -> Callable[[type[_OpT]], type[_OpT]]:
+    """Declare an op. Fields that hold values are its operands, and the others its options."""
+
+    def declare(cls: type[_OpT]) -> type[_OpT]:
+        if inspect.get_annotations(cls):  # most ops add no field, and dataclasses are slow to make
+            fields = dataclasses.fields(dataclasses.dataclass(eq=False, repr=False)(cls))
+            operands = [f for f in fields if f.type in _ONE_OPERAND or f.type in _MANY_OPERANDS]
+            cls.operand_names = tuple(f.name for f in operands)
+            cls.option_names = tuple(f.name for f in fields if f not in operands)
+            cls.is_variadic = operands[0].type in _MANY_OPERANDS
+            get: Callable[[Op], Any] = attrgetter(*cls.operand_names)
+            cls._get_inputs = get if cls.is_variadic or len(operands) > 1 else lambda op: (get(op),)
+        cls.kind = kind or cls.kind
+        cls.options_table = options_table or cls.options_table
+        return cls
+
+    return declare
+
+
+_ONE_OPERAND = (Value, Value | None)
+_MANY_OPERANDS = (tuple[Value, ...], tuple[Value | None, ...])
+
+
+@record()
+class Opaque(Op):
+    """An op that no rule needs. Its options travel untouched in `wire`."""
+
+    operands: tuple[Value | None, ...]
+    kind: str
+    has_effect: bool = False
+
+
+@record("DEQUANTIZE")
+class Decode(Op):
+    """A DEQUANTIZE or DENSIFY of a constant. It is storage, not computation: its result is a `Const`."""
+
+    stored: Value

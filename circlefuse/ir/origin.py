@@ -1,0 +1,53 @@
+"""Which source ops an op was made from, and by which rules."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+
+class SourceOp(NamedTuple):
+    """An op of the model as it was first read. Its name is that of its first output."""
+
+    subgraph: int
+    position: int
+    kind: str
+    name: str
+
+
+class Origin:
+    """An immutable history: source ops at the leaves, a rewrite at every join.
+
+    Joining costs the same however long the history is; it is flattened only when asked for.
+    """
+
+    __slots__ = ("leaves", "parents", "rule", "step")
+
+    def __init__(
+        self, leaves: tuple[SourceOp, ...] = (), parents: tuple["Origin", ...] = (), rule: str = "", step: int = 0
+    ) -> None:
+        self.leaves = leaves
+        self.parents = parents
+        self.rule = rule
+        self.step = step
+
+    def sources(self) -> list[SourceOp]:
+        return sources_of([self])
+
+    def rules(self) -> list[str]:
+        """The rules that made the op, in the order in which they ran."""
+        return [rule for _, rule in sorted({(o.step, o.rule) for o in _ancestry([self]) if o.rule})]
+
+
+def sources_of(origins: Iterable[Origin]) -> list[SourceOp]:
+    return sorted({leaf for origin in _ancestry(origins) for leaf in origin.leaves})
+
+
+def _ancestry(origins: Iterable[Origin]) -> Iterator[Origin]:
+    pending = list(origins)
+    seen = set(pending)
+    while pending:
+        origin = pending.pop()
+        yield origin
+        for parent in origin.parents:
+            if parent not in seen:
+                seen.add(parent)
+                pending.append(parent)

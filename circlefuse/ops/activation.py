@@ -1,0 +1,34 @@
+"""Fused activations."""
+
+import math
+from enum import Enum
+
+from circlefuse.ir import Op
+
+
+class Activation(Enum):
+    """The clamps that kernels apply for free. They ignore any other, such as a fused TANH."""
+
+    NONE = (-math.inf, math.inf)
+    RELU = (0.0, math.inf)
+    RELU6 = (0.0, 6.0)
+    RELU_N1_TO_1 = (-1.0, 1.0)
+
+    def __init__(self, low: float, high: float) -> None:
+        self.low = low
+        self.high = high
+
+    def then(self, other: "Activation") -> "Activation | None":
+        """The one activation that does both, if there is one."""
+        bounds = max(self.low, other.low), min(self.high, other.high)
+        return next((activation for activation in Activation if activation.value == bounds), None)
+
+
+class Fusable(Op):
+    """An op that can carry a fused activation."""
+
+    activation: Activation
+
+
+def activation_of(op: Op) -> Activation:
+    return op.activation if isinstance(op, Fusable) else Activation.NONE

@@ -1,0 +1,22 @@
+"""One op for back ends that know it by name, with a decomposition for all the others."""
+
+from circlefuse.ir import Graph, Op, TensorType, Value, record, require
+
+Attribute = bool | int | str
+
+
+@record("STABLEHLO_COMPOSITE")
+class Composite(Op):
+    """A composite whose decomposition has an effect stays opaque."""
+
+    operands: tuple[Value, ...]
+    composite_name: str
+    body: Graph
+    attributes: tuple[tuple[str, Attribute], ...] = ()
+    """Those of a new composite. One that was read keeps its own in `wire`."""
+    composite_version: int = 0
+
+    def infer_all(self) -> tuple[TensorType, ...]:
+        ports = zip(self.operands, self.body.inputs, strict=True)
+        require(all(operand.type.shape == port.type.shape for operand, port in ports))
+        return tuple(tensor.type for tensor in self.body.outputs)

@@ -1,0 +1,90 @@
+"""What is really known of each tensor's shape.
+
+Runtimes recompute the shape of every result, so files get away with stored shapes that are
+missing, stale, or static where the truth is dynamic. Rules must not believe those.
+"""
+
+from circlefuse.ir import DYNAMIC, Const, Decline, Op, Tensor, TensorType
+from circlefuse.ir.types import may_be_equal
+from circlefuse.ops.effects import is_sized_by_data
+
+
+def settle_types(op: Op) -> bool:
+    """Replace the stored types of a newly read op's results by what follows from its operands.
+
+    Returns False for an ill-formed op, about which nothing is then known.
+    """
+    try:
+        inferred = _inferred(op)
+    except (ValueError, IndexError, ArithmeticError):
+        for tensor in op.outputs:
+            tensor.type = _unranked(tensor.type)
+        return False
+    for index, tensor in enumerate(op.outputs):
+        if inferred is None:
+            tensor.type = _believed(tensor, op)
+        elif inferred[index].shape != tensor.type.shape or not tensor.type.ranked:
+            tensor.type = _merged(inferred[index], tensor.type if _is_vouched_for(tensor) else None, tensor.type)
+    return True
+
+
+def sharpen_types(op: Op) -> bool:
+    """Learn more of an op's result shapes, once rewrites have made its operands known."""
+    if all(tensor.type.is_static for tensor in op.outputs):
+        return False
+    before = op.types
+    try:
+        inferred = _inferred(op)
+    except (ValueError, IndexError, ArithmeticError):
+        return False
+    for tensor, type in zip(op.outputs, inferred or (), strict=False):
+        if not tensor.type.ranked or may_be_equal(type.shape, tensor.type.shape):
+            tensor.type = _merged(type, tensor.type, tensor.type)
+    return op.types != before
+
+
+def _inferred(op: Op) -> tuple[TensorType, ...] | None:
+    if not all(tensor.type.ranked for tensor in op.input_tensors):
+        return None
+    try:
+        inferred = op.infer_all()
+    except Decline:
+        return None
+    if len(inferred) != len(op.outputs) or any(min(type.shape, default=0) < DYNAMIC for type in inferred):
+        raise ValueError("the results are not those of this op")
+    return inferred
+
+
+def _merged(inferred: TensorType, known: TensorType | None, declared: TensorType) -> TensorType:
+    shape = inferred.shape
+    if known is not None and known.ranked and may_be_equal(shape, known.shape):
+        shape = tuple(map(max, shape, known.shape))
+    return declared.with_shape(shape)
+
+
+def _is_vouched_for(tensor: Tensor) -> bool:
+    """A converter that writes a shape signature knows which dimensions are dynamic."""
+    return tensor.wire is not None and bool(tensor.wire.get("shape_signature"))
+
+
+def _believed(tensor: Tensor, op: Op) -> TensorType:
+    """The stored type of a result that cannot be inferred, as far as it can be trusted."""
+    stored = tensor.type
+    if _is_vouched_for(tensor) or isinstance(tensor, Const):
+        return stored
+    operands = [operand for operand in op.input_tensors if not isinstance(operand, Const)]
+    has_rank = tensor.wire is not None and tensor.wire.get("has_rank")
+    if (
+        not stored.shape
+        and not has_rank
+        and (op.has_effect or any(t.type.shape or not t.type.ranked for t in operands))
+    ):
+        return _unranked(stored)
+    sized_by_data = is_sized_by_data(op.kind) and operands
+    if has_rank or (not sized_by_data and all(operand.type.is_static for operand in operands)):
+        return stored
+    return stored.with_shape((DYNAMIC,) * stored.rank)
+
+
+def _unranked(type: TensorType) -> TensorType:
+    return type._replace(shape=(), ranked=False)

@@ -1,0 +1,73 @@
+"""The geometry that convolutions and pools share."""
+
+from enum import Enum
+from typing import NamedTuple, TypeAlias
+
+from circlefuse.ir import DYNAMIC, Op, Shape, Value, require
+
+Pair: TypeAlias = tuple[int, int]
+"""Height, then width."""
+
+
+class Padding(Enum):
+    SAME = "SAME"
+    VALID = "VALID"
+
+
+class Window(NamedTuple):
+    """How a kernel slides along one axis of length `size`."""
+
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    padding: Padding
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def output_size(self) -> int:
+        if min(self.kernel, self.stride, self.dilation) < 1:
+            raise ValueError("a kernel size, stride or dilation is not positive")
+        if self.size == DYNAMIC:
+            return DYNAMIC
+        covered = self.size if self.padding is Padding.SAME else max(self.size - self.span + 1, 0)
+        return -(-covered // self.stride)
+
+    @property
+    def pads(self) -> Pair:
+        """The implicit padding before and after. SAME puts the odd one at the end."""
+        if self.padding is Padding.VALID or self.span == 1:
+            return 0, 0
+        require(self.size != DYNAMIC or self.stride == 1, "the padding depends on a dynamic size")
+        total = max(self.span - (self.size % self.stride or self.stride), 0)
+        return total // 2, total - total // 2
+
+
+class Windowed(Op):
+    """An op that slides a window over an NHWC image."""
+
+    x: Value
+    stride: Pair
+    padding: Padding
+
+    @property
+    def windows(self) -> tuple[Window, Window]:
+        raise NotImplementedError
+
+    @property
+    def is_padded(self) -> bool:
+        return any(window.pads != (0, 0) for window in self.windows)
+
+    def slide(self, kernel: Shape, dilation: Pair) -> tuple[Window, Window]:
+        _, height, width, _ = self.x.type.shape
+        return (
+            Window(height, kernel[0], self.stride[0], dilation[0], self.padding),
+            Window(width, kernel[1], self.stride[1], dilation[1], self.padding),
+        )
+
+    def output_shape(self, channels: int) -> Shape:
+        rows, columns = self.windows
+        return self.x.type.shape[0], rows.output_size, columns.output_size, channels
