@@ -1,0 +1,110 @@
+"""Metadata entries that describe the graph, and so must follow it when it changes."""
+
+from collections.abc import Iterator, Sequence
+
+from circlefuse.errors import ModelError
+from circlefuse.formats.versions import first_runtime, required_version
+from circlefuse.ir import Blob, Metadata, Model
+
+_CONTROL_EDGES = "model_control_dependencies"
+_BUFFER_LOCATION = "buffer_location"
+_MIN_RUNTIME = "min_runtime_version"
+
+_STALE_AFTER_REWRITING = {
+    "OfflineMemoryAllocation": "a memory plan for the old graph",
+    "ONE_execution_plan_table": "a memory plan for the old graph",
+    "ONE_op_table": "a table of the old graph's ops",
+}
+_FREEZING = {
+    "LiteRtStamp": "it is already compiled (LiteRtStamp)",
+    "COMPRESSION_METADATA": "its COMPRESSION_METADATA refers to tensors and buffers by index",
+    "CIRCLE_TRAINING": "its CIRCLE_TRAINING metadata refers to ops by index",
+}
+
+_Edges = list[list[tuple[int, int]]]
+
+
+def reasons_to_freeze(entries: Sequence[Metadata]) -> list[str]:
+    return [_FREEZING[entry.name] for entry in entries if entry.name in _FREEZING]
+
+
+def ordered_ops(entries: Sequence[Metadata]) -> dict[int, set[int]]:
+    """For each subgraph, the ops that a control dependency holds in place."""
+    edges = next((_parse_edges(bytes(e.blob)) for e in entries if e.name == _CONTROL_EDGES), [])
+    return {subgraph: {op for edge in pairs for op in edge} for subgraph, pairs in enumerate(edges)}
+
+
+def follow_rewrites(model: Model) -> list[str]:
+    """Bring the metadata up to date with the rewritten graphs. Returns a note on each entry dropped."""
+    notes, entries = [], []
+    for name, blob in model.metadata:
+        if name in _STALE_AFTER_REWRITING:
+            notes.append(f"Dropped the metadata {name}: {_STALE_AFTER_REWRITING[name]}.")
+        elif name == _CONTROL_EDGES:
+            entries.append(Metadata(name, Blob(_serialize_edges(_moved_edges(_parse_edges(bytes(blob)), model)))))
+        else:
+            entries.append(Metadata(name, _raised_runtime(blob, model) if name == _MIN_RUNTIME else blob))
+    model.metadata = entries
+    return notes
+
+
+def with_buffer_location(entries: Sequence[Metadata], outside: bool) -> list[Metadata]:
+    """For when buffers move into or out of the flatbuffer."""
+    kept = [entry for entry in entries if entry.name != _BUFFER_LOCATION]
+    return [*kept, Metadata(_BUFFER_LOCATION, Blob(b"outside flatbuffers"))] if outside else kept
+
+
+def _raised_runtime(blob: Blob, model: Model) -> Blob:
+    parts = bytes(blob).rstrip(b"\0").split(b".")
+    if not all(part.isdigit() and len(part) < 6 for part in parts):
+        return blob  # it promises nothing
+    made = {(op.kind, required_version(op)) for op in model.ops() if op.wire is None}
+    needed = max((first_runtime(kind, version) for kind, version in made), default=())
+    if needed <= tuple(map(int, parts)):
+        return blob
+    return Blob(".".join(map(str, needed)).encode().ljust(16, b"\0"))
+
+
+def _moved_edges(edges: _Edges, model: Model) -> _Edges:
+    moved = []
+    for index, graph in enumerate(model.graphs):
+        pairs = edges[index] if index < len(edges) else []
+        # An ordered op has an effect, so it is never merged: its origin is still itself.
+        now = {op.origin.leaves[0].position: i for i, op in enumerate(graph.nodes()) if op.origin.leaves}
+        moved.append([(now[before], now[after]) for before, after in pairs if before in now and after in now])
+    return moved
+
+
+def _parse_edges(data: bytes) -> _Edges:
+    """Varints: a version, then a list for each subgraph of pairs of op indices, zigzag-coded."""
+    numbers = _varints(data)
+    try:
+        if next(numbers) != 1:
+            raise ModelError(f"the metadata {_CONTROL_EDGES} is of a version newer than circlefuse")
+        return [[(next(numbers) // 2, next(numbers) // 2) for _ in range(next(numbers))] for _ in range(next(numbers))]
+    except StopIteration:
+        raise ModelError(f"the file is damaged: the metadata {_CONTROL_EDGES} is cut short") from None
+
+
+def _varints(data: bytes) -> Iterator[int]:
+    number = shift = 0
+    for byte in data:
+        number |= (byte & 0x7F) << min(shift, 35)
+        shift += 7
+        if byte < 0x80:
+            yield number
+            number = shift = 0
+
+
+def _serialize_edges(edges: _Edges) -> bytes:
+    numbers = [1, len(edges)]
+    for pairs in edges:
+        numbers += [len(pairs), *(2 * op for pair in pairs for op in pair)]
+    data = bytearray()
+    for number in numbers:
+        rest = number
+        while rest >= 0x80:
+            data.append(rest & 0x7F | 0x80)
+            rest >>= 7
+        data.append(rest)
+    return bytes(data)

@@ -1,0 +1,113 @@
+"""Between an operator's options table and the fields of its typed record."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum
+from functools import lru_cache
+from typing import Any
+
+from circlefuse import ops
+from circlefuse.formats.dialect import CIRCLE, TFLITE, Dialect
+from circlefuse.formats.wire import Union
+from circlefuse.ir import DType, Op, Tensor, Wire
+
+_PAIRS = {
+    "stride": ("stride_h", "stride_w"),
+    "dilation": ("dilation_h_factor", "dilation_w_factor"),
+    "kernel": ("filter_height", "filter_width"),
+}
+_RENAMED = {"activation": "fused_activation_function"}
+_DERIVED = ("depth_multiplier", "values_count")  # records compute these from their operands
+
+_TYPED: dict[str, type[Op]] = {
+    cls.kind: cls for cls in vars(ops).values() if isinstance(cls, type) and issubclass(cls, Op) and cls.kind
+}
+
+
+def typed_op(kind: str, inputs: Sequence[Tensor | None], options: object, dialect: Dialect) -> Op | None:
+    """The record for an operator, or None if it holds anything that the record does not."""
+    cls = _TYPED.get(kind)
+    if cls is None or cls is ops.Composite or (operands := _operands(cls, inputs)) is None:
+        return None
+    if options is None or (isinstance(options, Union) and options.fields is None):
+        fields = _zeroed(cls, dialect)
+    elif isinstance(options, Union) and options.fields is not None:
+        if options.table != cls.options_table and (cls.options_table or options.fields):
+            return None
+        fields = options.fields
+    else:
+        return None
+    values = _option_values(kind, tuple(fields.items()), dialect)
+    return None if values is None else cls(**operands, **values)
+
+
+def options_of(op: Op) -> Union | None:
+    """The options table of an op that a rule has made."""
+    if op.options_table is None:
+        return None
+    layout = (TFLITE if TFLITE.has_table(op.options_table) else CIRCLE).fields(op.options_table)
+    fields = {name: value for name, value in _wire_fields(op) if name in layout and value != layout[name].default}
+    return Union(op.options_table, fields)
+
+
+def _wire_fields(op: Op) -> Iterator[tuple[str, Any]]:
+    for name in (*op.option_names, *(name for name in _DERIVED if hasattr(op, name))):
+        value = getattr(op, name)
+        if name in _PAIRS:
+            yield from zip(_PAIRS[name], value, strict=True)
+        else:
+            yield _RENAMED.get(name, name), value.name if isinstance(value, Enum | DType) else value
+
+
+def _operands(cls: type[Op], inputs: Sequence[Tensor | None]) -> dict[str, Any] | None:
+    if cls.is_variadic:
+        return {cls.operand_names[0]: tuple(inputs)} if inputs and None not in inputs else None
+    missing = len(cls.operand_names) - len(inputs)
+    if missing < 0:
+        return None
+    operands = dict(zip(cls.operand_names, (*inputs, *[None] * missing), strict=True))
+    if (missing or None in inputs) and any(operands[name] is None for name in _required(cls)):
+        return None
+    return operands
+
+
+def _required(cls: type[Op]) -> list[str]:
+    return [f.name for f in dataclasses.fields(cls) if f.name in cls.operand_names and isinstance(f.type, type)]
+
+
+def _zeroed(cls: type[Op], dialect: Dialect) -> Wire:
+    """Without a table, runtimes take zeros, not the schema's defaults."""
+    layout = dialect.fields(cls.options_table).values() if cls.options_table else ()
+    return {field.name: 0 for field in layout if field.kind == "scalar"}
+
+
+@lru_cache(maxsize=1024)
+def _option_values(kind: str, items: tuple[tuple[str, Any], ...], dialect: Dialect) -> dict[str, Any] | None:
+    cls = _TYPED[kind]
+    if cls.options_table is None:
+        return {}
+    layout = dialect.fields(cls.options_table)
+    fields = {name: field.default for name, field in layout.items()} | dict(items)
+    values: dict[str, Any] = {}
+    for name, parse in _parsers(cls):
+        if name in _PAIRS:
+            values[name] = tuple(fields.pop(part) for part in _PAIRS[name])
+        elif (value := parse(fields.pop(_RENAMED.get(name, name)))) is not None:
+            values[name] = value
+        else:
+            return None
+    unread = any(value != layout[name].default for name, value in fields.items() if name not in _DERIVED)
+    return None if unread else values
+
+
+def _parsers(cls: type[Op]) -> list[tuple[str, Callable[[Any], Any]]]:
+    return [(f.name, _parser(f.type)) for f in dataclasses.fields(cls) if f.name in cls.option_names]
+
+
+def _parser(annotation: object) -> Callable[[Any], Any]:
+    """Each gives None for a value that the record has no name for."""
+    if isinstance(annotation, type) and issubclass(annotation, Enum):
+        return annotation.__members__.get
+    if annotation is DType:
+        return lambda name: DType.named(name) if isinstance(name, str) else None
+    return lambda value: () if value is None else value

@@ -1,0 +1,223 @@
+"""From a file's bytes to a `Model`."""
+
+from collections.abc import Collection, Sequence
+from typing import TypeVar
+
+from circlefuse.errors import ModelError
+from circlefuse.formats import metadata, recognize
+from circlefuse.formats.decoder import Decoder
+from circlefuse.formats.dialect import CIRCLE, Dialect
+from circlefuse.formats.options import typed_op
+from circlefuse.formats.tail import read_tail
+from circlefuse.formats.tensors import COMPANION_FIELDS, details_of, read_tensor, require_whole
+from circlefuse.formats.wire import Outside
+from circlefuse.ir import (
+    FLOAT32,
+    UINT8,
+    Blob,
+    Const,
+    Decode,
+    Graph,
+    Metadata,
+    Model,
+    Op,
+    Opaque,
+    Origin,
+    Port,
+    Signature,
+    Source,
+    SourceOp,
+    Tensor,
+    TensorType,
+    Wire,
+)
+from circlefuse.ir.check import order_faults
+from circlefuse.ops import Linear
+from circlefuse.ops.effects import may_have_effect
+from circlefuse.ops.shapes import settle_types
+
+_T = TypeVar("_T")
+
+_COMPILED_OPS = ("CUSTOM:DISPATCH_OP", "CUSTOM:ethos-u", "CUSTOM:edgetpu-custom-op")
+
+
+def read_model(source: Source) -> Model:
+    dialect = recognize.dialect_of(source.blob.memory)
+    return _Reader(Decoder(source.blob.memory, dialect), dialect).read(source)
+
+
+class _Reader:
+    def __init__(self, decoder: Decoder, dialect: Dialect) -> None:
+        self._decoder = decoder
+        self._dialect = dialect
+        self._wire = decoder.model()
+        self._kinds = [self._kind(code) for code in self._wire.pop("operator_codes", ())]
+        self._blobs = self._read_buffers()
+        self._unused_blobs = dict.fromkeys(self._blobs)
+        self._frozen = [f"it holds {what}, which is newer than circlefuse" for what in decoder.unknown]
+
+    def read(self, source: Source) -> Model:
+        wire = self._wire
+        entries = [Metadata(e.get("name", ""), self._data(e.get("buffer", 0))) for e in wire.pop("metadata", ())]
+        if "metadata_buffer" in wire:
+            wire["metadata_buffer"] = [self._data(index) for index in wire["metadata_buffer"]]
+        self._frozen += metadata.reasons_to_freeze(entries)
+        ordered = metadata.ordered_ops(entries)
+        graphs = [self._read_graph(g, i, ordered.get(i, ())) for i, g in enumerate(wire.pop("subgraphs", ()))]
+        if not graphs:
+            raise ModelError("the model has no subgraph")
+        signatures = [_read_signature(signature, graphs) for signature in wire.pop("signature_defs", ())]
+        for graph in graphs:
+            self._frozen += [f"it is not in execution order: {fault}" for fault in order_faults(graph)][:1]
+            _find_spare_tensors(graph)
+        wire["unused_buffers"] = [blob for blob in self._unused_blobs if blob is not None]
+        tail = read_tail(source.blob.memory, self._decoder.extent)
+        return Model(
+            graphs, self._dialect.format, signatures, entries, tail, wire, source, next(iter(self._frozen), None)
+        )
+
+    def _kind(self, code: Wire) -> tuple[str, int]:
+        old, new = code.get("deprecated_builtin_code", 0), code.get("builtin_code", 0)
+        # Circle's own ops have negative codes, so "the larger of the two" would read them as ADD.
+        number = old if self._dialect is CIRCLE and old < 0 else new if new < 0 else max(old, new)
+        kind = self._dialect.names("BuiltinOperator").get(number, f"UNKNOWN:{number}")
+        return f"CUSTOM:{code.get('custom_code', '')}" if kind == "CUSTOM" else kind, code.get("version", 1)
+
+    def _read_buffers(self) -> list[Blob | None]:
+        blobs: list[Blob | None] = [None]  # buffer 0 means "no data", whatever it holds
+        outside: dict[tuple[int, int], Blob] = {}
+        for buffer in self._wire.pop("buffers", [])[1:]:
+            blob = buffer.get("data")
+            if not (blob and blob.size) and buffer.get("offset", 0) > 1:
+                span = buffer["offset"], buffer.get("size", 0)
+                blob = outside.setdefault(span, self._decoder.blob(*span))
+            blobs.append(blob if blob and blob.size else None)
+        self._wire["has_outside_buffers"] = bool(outside)
+        return blobs
+
+    def _blob(self, index: int) -> Blob | None:
+        blob = _at(self._blobs, index, "buffer")
+        self._unused_blobs.pop(blob, None)
+        return blob
+
+    def _data(self, index: int) -> Blob:
+        return self._blob(index) or Blob(b"")
+
+    def _read_graph(self, wire: Wire, index: int, ordered: Collection[int]) -> Graph:
+        if wire.get("data_format"):
+            self._frozen.append("it is stored channels-first")
+        operators, input_indices = wire.pop("operators", ()), wire.pop("inputs", ())
+        computed = {*input_indices, *(i for operator in operators for i in operator.get("outputs", ()))}
+        tensors = [
+            read_tensor(table, self._blob(table.get("buffer", 0)), i in computed)
+            for i, table in enumerate(wire.pop("tensors", ()))
+        ]
+        output_indices = wire.pop("outputs", ())
+        ports = {*input_indices, *output_indices}
+        ops = [self._read_op(o, tensors, ports, index, i, i in ordered) for i, o in enumerate(operators)]
+        for tensor in tensors:
+            _link_companions(tensor, tensors)
+            if not self._frozen:  # compressed and compiled models keep other things in their buffers
+                require_whole(tensor)
+        inputs, outputs = ([_at(tensors, i, "tensor") for i in indices] for indices in (input_indices, output_indices))
+        graph = Graph(inputs, outputs, ops, wire.pop("name", ""))
+        graph.wire, graph.declared = wire, tensors
+        graph.undefined = {t for i, t in enumerate(tensors) if i not in computed and not isinstance(t, Const)}
+        return graph
+
+    def _read_op(
+        self, wire: Wire, tensors: list[Tensor], ports: Collection[int], subgraph: int, position: int, is_ordered: bool
+    ) -> Op:
+        kind, version = _at(self._kinds, wire.pop("opcode_index", 0), "operator code")
+        inputs = [None if i == -1 else _at(tensors, i, "tensor") for i in wire.get("inputs", ())]
+        output_indices = wire.pop("outputs", ())
+        outputs = tuple(_at(tensors, i, "tensor") for i in output_indices)
+        self._link(wire, tensors)
+        if kind in _COMPILED_OPS:
+            self._frozen.append(f"it is already compiled ({kind.removeprefix('CUSTOM:')})")
+        is_plain = wire.keys() <= _PLAIN_FIELDS or not any(wire[name] for name in wire.keys() - _PLAIN_FIELDS)
+        has_effect = is_ordered or may_have_effect(kind) or any(t and t.is_variable for t in (*inputs, *outputs))
+        op: Op | None = None
+        if is_plain and not has_effect:
+            if _is_decoder(kind, inputs, outputs) and output_indices[0] not in ports and (stored := inputs[0]):
+                op, outputs = _decoder(kind, stored, outputs[0])
+                tensors[output_indices[0]] = outputs[0]
+            else:
+                op = typed_op(kind, inputs, wire.get("builtin_options"), self._dialect)
+        if op is not None:
+            op.outputs = outputs
+        if op is None or not (isinstance(op, Decode) or settle_types(op)):
+            was_ill_formed = op is not None
+            op = Opaque(tuple(inputs), kind, has_effect)
+            op.outputs = outputs
+            if not was_ill_formed:
+                settle_types(op)
+        if isinstance(op, Linear) and op.is_hybrid and isinstance(op.weights, Const):
+            op.weights.is_packed |= op.weights.type.dtype is UINT8  # old converters label signed bytes so
+        op.wire, op.version = wire, version
+        op.origin = Origin((SourceOp(subgraph, position, kind, outputs[0].name if outputs else ""),))
+        return op
+
+    def _link(self, wire: Wire, tensors: list[Tensor]) -> None:
+        """Turn the indices and offsets that an operator holds into what they stand for."""
+        if "intermediates" in wire:
+            wire["intermediates"] = [_at(tensors, i, "tensor") for i in wire["intermediates"]]
+        offset = wire.pop("large_custom_options_offset", 0)
+        if offset > 1:
+            wire["large_custom_options_offset"] = Outside(
+                self._decoder.blob(offset, wire.get("large_custom_options_size", 0))
+            )
+
+
+_PLAIN_FIELDS = frozenset(["inputs", "builtin_options", "debug_metadata_index"])
+
+
+def _is_decoder(kind: str, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> bool:
+    return kind in ("DEQUANTIZE", "DENSIFY") and len(inputs) == len(outputs) == 1 and isinstance(inputs[0], Const)
+
+
+def _decoder(kind: str, stored: Tensor, output: Tensor) -> tuple[Op, tuple[Tensor]]:
+    assert isinstance(stored, Const)
+    type = TensorType(stored.type.shape, FLOAT32) if kind == "DEQUANTIZE" else stored.type
+    decoded = Const.in_blob(type, None, output.name, output.wire)
+    decoded.source = stored
+    op = Decode(stored)
+    op.kind = kind
+    return op, (decoded,)
+
+
+def _link_companions(tensor: Tensor, tensors: list[Tensor]) -> None:
+    details = details_of(tensor.wire or {})
+    if details is not None and details.table in ("BlockwiseQuantization", "MultiAxisQuantization"):
+        indices = {name: (details.fields or {}).get(name, 0) for name in COMPANION_FIELDS}
+        tensor.companions = {name: _at(tensors, i, "tensor") for name, i in indices.items() if i >= 0}
+
+
+def _read_signature(wire: Wire, graphs: list[Graph]) -> Signature:
+    index = wire.pop("subgraph_index", 0)
+    graph = _at(graphs, index, "subgraph")
+    inputs, outputs = (
+        tuple(
+            Port(p.get("name", ""), _at(graph.declared, p.get("tensor_index", 0), "tensor")) for p in wire.pop(side, ())
+        )
+        for side in ("inputs", "outputs")
+    )
+    graph.exposed.update(port.tensor for port in (*inputs, *outputs) if port.tensor not in graph.inputs)
+    graph.exposed.update(port.tensor for port in outputs)
+    return Signature(wire.pop("signature_key", ""), index, inputs, outputs, wire)
+
+
+def _find_spare_tensors(graph: Graph) -> None:
+    used = {*graph.inputs, *graph.exposed}
+    for op in graph.nodes():
+        used.update((op.wire or {}).get("intermediates", ()))
+    for tensor in graph.declared:
+        if tensor.companions:
+            used.update(tensor.companions.values())
+    graph.spare = {t for t in graph.declared if t not in used and not graph.users(t) and graph.producer(t) is None}
+
+
+def _at(items: Sequence[_T], index: int, what: str) -> _T:
+    if not 0 <= index < len(items):
+        raise ModelError(f"the file is damaged: it refers to {what} {index}, and has {len(items)}")
+    return items[index]

@@ -1,0 +1,65 @@
+"""Between a file's Tensor tables and the IR's tensors."""
+
+from circlefuse.errors import ModelError
+from circlefuse.formats.wire import Union
+from circlefuse.ir import DYNAMIC, Blob, Const, DType, Quantization, Tensor, TensorType, Wire
+from circlefuse.ir.check import buffer_fault
+
+COMPANION_FIELDS = ("scales", "zero_points")
+"""Fields of blockwise and multi-axis quantization that hold tensor indices."""
+
+
+def read_tensor(wire: Wire, blob: Blob | None, is_computed: bool) -> Tensor:
+    """`is_computed` says that an op or the caller writes the tensor, whatever its buffer holds."""
+    name, is_variable = wire.get("name", ""), wire.get("is_variable", False)
+    if (blob is None and 0 not in wire.get("shape", ())) or is_computed or is_variable:
+        tensor = Tensor(_read_type(wire, wire.get("shape_signature")), name, wire)
+        tensor.blob, tensor.is_variable = blob, is_variable
+        return tensor
+    const = Const.in_blob(_read_type(wire, None), blob, name, wire)
+    const.is_packed = "sparsity" in wire or details_of(wire) is not None or bool(wire.get("compression_type"))
+    if not const.type.is_static:
+        raise ModelError(f"the file is damaged: constant {name!r} has a negative dimension")
+    return const
+
+
+def require_whole(tensor: Tensor) -> None:
+    if isinstance(tensor, Const) and (fault := buffer_fault(tensor)):
+        raise ModelError(f"the file is damaged: {fault}")
+
+
+def details_of(wire: Wire) -> Union | None:
+    details = wire["quantization"].get("details") if "quantization" in wire else None
+    return details if isinstance(details, Union) else None
+
+
+def tensor_table(tensor: Tensor) -> Wire:
+    """The table for a tensor that a rule has made, but for its name and buffer."""
+    type = tensor.type
+    wire: Wire = {"shape": tuple(1 if d == DYNAMIC else d for d in type.shape), "type": type.dtype.name}
+    if type.ranked:
+        wire["has_rank"] = True
+    if DYNAMIC in type.shape:
+        wire["shape_signature"] = type.shape
+    if (quant := type.quant) is not None:
+        wire["quantization"] = {
+            "scale": quant.scales,
+            "zero_point": quant.zero_points,
+            "quantized_dimension": quant.axis,
+        }
+    return wire
+
+
+def _read_type(wire: Wire, signature: tuple[int, ...] | None) -> TensorType:
+    dtype = DType.named(str(wire.get("type", "FLOAT32")))
+    shape = signature or wire.get("shape", ())
+    if shape and min(shape) < DYNAMIC:
+        raise ModelError(f"the file is damaged: tensor {wire.get('name', '')!r} has a negative dimension")
+    quantization = wire.get("quantization")
+    if not quantization or "INT" not in dtype.name or not (scales := quantization.get("scale")):
+        return TensorType(shape, dtype)
+    zero_points = quantization.get("zero_point") or (0,)
+    if len(zero_points) != len(scales):
+        zero_points = zero_points[:1] * len(scales)
+    axis = quantization.get("quantized_dimension", 0) if len(scales) > 1 else 0
+    return TensorType(shape, dtype, Quantization(scales, zero_points, axis))

@@ -1,0 +1,181 @@
+"""From a `Model` to a file's bytes."""
+
+from collections.abc import Iterable
+
+from circlefuse.errors import ConversionError, RuleError
+from circlefuse.formats import metadata
+from circlefuse.formats.dialect import CIRCLE, DIALECTS
+from circlefuse.formats.encoder import ALIGNMENT, MAX_FLATBUFFER_BYTES, Encoder
+from circlefuse.formats.options import options_of
+from circlefuse.formats.tail import moved_tail
+from circlefuse.formats.tensors import details_of, tensor_table
+from circlefuse.formats.versions import required_version
+from circlefuse.formats.wire import Outside, Union
+from circlefuse.ir import Blob, Format, Graph, Model, Op, Port, Signature, Tensor, Wire
+from circlefuse.ir.check import structural_faults
+from circlefuse.ops import TransposeConv
+
+Pieces = list[bytes | Blob]
+"""A file's contents in order. Weights are still where they were read from."""
+
+_PLACEHOLDER_CODE = 127
+_TABLE_BYTES = 256  # a generous guess at what a tensor or op takes, to tell whether 2 GB will do
+
+
+def write_model(model: Model, format: Format | None = None) -> Pieces:
+    """Serialize the model, in its own format unless another is given."""
+    format = format or model.format
+    if model.frozen is not None:
+        if model.source is None or format != model.format:
+            raise ConversionError(f"the model can only be copied, since {model.frozen}")
+        return [model.source.blob]
+    if fault := next(structural_faults(model), None):
+        raise RuleError(f"the model is malformed, and was not written: {fault}")
+    pieces = _Writer(model, format).pieces()
+    if model.tail is not None:
+        pieces.append(moved_tail(model.tail, size_of(pieces)))
+    return pieces
+
+
+def size_of(pieces: Iterable[bytes | Blob]) -> int:
+    return sum(piece.size if isinstance(piece, Blob) else len(piece) for piece in pieces)
+
+
+class _Writer:
+    def __init__(self, model: Model, format: Format) -> None:
+        self._model = model
+        self._dialect = DIALECTS[format]
+        self._encoder = Encoder(self._dialect, DIALECTS[model.format])
+        self._buffers: dict[Blob, int] = {}
+        self._codes: dict[tuple[str, int], int] = {}
+        self._indices: list[dict[Tensor, int]] = []
+
+    def pieces(self) -> Pieces:
+        model = self._model
+        wire = {**model.wire, "version": self._version(), "subgraphs": [self._graph(graph) for graph in model.graphs]}
+        for blob in wire.pop("unused_buffers", ()):
+            self._buffer(blob)
+        weights = set(self._buffers)
+        was_outside = wire.pop("has_outside_buffers", False)
+        outside = self._is_too_large() or (was_outside and (self._dialect is not CIRCLE or model.format == "circle"))
+        entries = model.metadata if outside == was_outside else metadata.with_buffer_location(model.metadata, outside)
+        if entries:
+            wire["metadata"] = [{"name": name, "buffer": self._buffer(blob)} for name, blob in entries]
+        if "metadata_buffer" in wire:
+            wire["metadata_buffer"] = [self._buffer(blob) for blob in wire["metadata_buffer"]]
+        if model.signatures:
+            wire["signature_defs"] = [self._signature(signature) for signature in model.signatures]
+        wire["operator_codes"] = [self._operator_code(kind, version) for kind, version in self._codes]
+        wire["buffers"] = [{}] + [
+            {"offset": Outside(blob), "size": blob.size} if outside and blob in weights else {"data": blob}
+            for blob in self._buffers
+        ]
+        return self._encoder.encode(wire)
+
+    def _version(self) -> int:
+        own = self._dialect.format == self._model.format
+        version: int = self._model.wire.get("version", self._dialect.version) if own else self._dialect.version
+        return version
+
+    def _is_too_large(self) -> bool:
+        tables = sum(len(indices) for indices in self._indices) + sum(len(graph) for graph in self._model.graphs)
+        scales = sum(len(t.type.quant.scales) for indices in self._indices for t in indices if t.type.quant)
+        others = sum(entry.blob.size for entry in self._model.metadata) + tables * _TABLE_BYTES + scales * 20
+        return sum(blob.size + ALIGNMENT for blob in self._buffers) + others > MAX_FLATBUFFER_BYTES
+
+    def _buffer(self, blob: Blob | None) -> int:
+        return 0 if blob is None else self._buffers.setdefault(blob, len(self._buffers) + 1)
+
+    def _graph(self, graph: Graph) -> Wire:
+        ops = graph.nodes()
+        indices = {tensor: index for index, tensor in enumerate(_tensors_of(graph, ops))}
+        self._indices.append(indices)
+        names = _Names(tensor.name for tensor in indices if tensor.wire is not None)
+        wire = {
+            **graph.wire,
+            "tensors": [self._tensor(tensor, indices, names) for tensor in indices],
+            "inputs": [indices[tensor] for tensor in graph.inputs],
+            "outputs": [indices[tensor] for tensor in graph.outputs],
+            "operators": [self._operator(op, indices) for op in ops],
+        }
+        return {**wire, "name": graph.name} if graph.name else wire
+
+    def _tensor(self, tensor: Tensor, indices: dict[Tensor, int], names: "_Names") -> Wire:
+        if tensor.wire is None:
+            wire = tensor_table(tensor)
+            wire["name"] = names.unique(tensor.name or "tensor")
+        else:
+            wire = dict(tensor.wire)
+        if tensor.blob is None:
+            wire.pop("buffer", None)
+        else:
+            wire["buffer"] = self._buffer(tensor.blob)
+        if tensor.companions and (details := details_of(wire)):
+            fields = (details.fields or {}) | {name: indices[t] for name, t in tensor.companions.items()}
+            wire["quantization"] = {**wire["quantization"], "details": Union(details.table, fields)}
+        return wire
+
+    def _operator(self, op: Op, indices: dict[Tensor, int]) -> Wire:
+        inputs = [indices[value] if isinstance(value, Tensor) else -1 for value in op.inputs]
+        if op.wire is None:
+            options = options_of(op)
+            wire: Wire = {} if options is None else {"builtin_options": options}
+            version = max(op.version, required_version(op))
+            if isinstance(op, TransposeConv) and op.bias is None:
+                inputs.pop()  # a fourth input would need a newer kernel
+        else:
+            wire, version = dict(op.wire), op.version
+            del inputs[len(wire.get("inputs", ())) :]
+            if "intermediates" in wire:
+                wire["intermediates"] = [indices[tensor] for tensor in wire["intermediates"]]
+        wire["opcode_index"] = self._codes.setdefault((op.kind, version), len(self._codes))
+        wire["inputs"] = inputs
+        wire["outputs"] = [indices[tensor] for tensor in op.outputs]
+        return wire
+
+    def _operator_code(self, kind: str, version: int) -> Wire:
+        name, _, detail = kind.partition(":")
+        number = self._encoder.number("BuiltinOperator", int(detail) if name == "UNKNOWN" else name)
+        old = max(min(number, _PLACEHOLDER_CODE), -_PLACEHOLDER_CODE - 1)
+        wire: Wire = {"deprecated_builtin_code": old, "builtin_code": number, "version": version}
+        return {**wire, "custom_code": detail} if name == "CUSTOM" else wire
+
+    def _signature(self, signature: Signature) -> Wire:
+        indices = self._indices[signature.subgraph]
+
+        def ports(side: Iterable[Port]) -> list[Wire]:
+            return [{"name": name, "tensor_index": indices[tensor]} for name, tensor in side]
+
+        return {
+            **(signature.wire or {}),
+            "inputs": ports(signature.inputs),
+            "outputs": ports(signature.outputs),
+            "signature_key": signature.key,
+            "subgraph_index": signature.subgraph,
+        }
+
+
+def _tensors_of(graph: Graph, ops: list[Op]) -> list[Tensor]:
+    """The tensors to write: those of the file that remain, in its order, and then the new ones."""
+    used = dict.fromkeys(graph.inputs)
+    for op in ops:
+        used.update(dict.fromkeys((*op.input_tensors, *op.outputs, *(op.wire or {}).get("intermediates", ()))))
+    used.update(dict.fromkeys((*graph.outputs, *graph.exposed, *graph.spare)))
+    for tensor in [tensor for tensor in used if tensor.companions]:
+        used.update(dict.fromkeys((tensor.companions or {}).values()))
+    return list(dict.fromkeys([*(tensor for tensor in graph.declared if tensor in used), *used]))
+
+
+class _Names:
+    """Keeps new tensors from taking a name that is in use."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._counts = dict.fromkeys(taken, 0)
+
+    def unique(self, stem: str) -> str:
+        name = stem
+        while name in self._counts:
+            self._counts[stem] += 1
+            name = f"{stem}_{self._counts[stem]}"
+        self._counts[name] = 0
+        return name
