@@ -1,0 +1,40 @@
+"""What a run did, and what it nearly did."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from circlefuse.ir import Model, Op, SourceOp
+from circlefuse.ir.origin import sources_of
+from circlefuse.rewrite.patch import Patch
+
+
+class Declined(NamedTuple):
+    rule: str
+    subgraph: int
+    op: str
+    reason: str
+    flag: str | None
+
+
+@dataclass
+class Journal:
+    patches: list[Patch] = field(default_factory=list)
+    """In order. Applied to a copy of the source, any first few of them give a valid model."""
+    refusals: dict[Op, dict[str, Declined]] = field(default_factory=dict)
+    """For each op still in the model, the last word of each rule that nearly applied."""
+    dropped_tensors: int = 0
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.patches or self.dropped_tensors)
+
+    @property
+    def declined(self) -> list[Declined]:
+        return [declined for by_rule in self.refusals.values() for declined in by_rule.values()]
+
+    def eliminated(self, result: Model) -> dict[SourceOp, str]:
+        """The source ops that no op of the result was made from, each with the rule that removed it."""
+        gone = {source: patch.rule for patch in self.patches for source in sources_of(patch.eliminated)}
+        for source in sources_of(op.origin for op in result.ops()) if gone else ():
+            gone.pop(source, None)
+        return dict(sorted(gone.items()))

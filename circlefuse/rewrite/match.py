@@ -1,0 +1,72 @@
+"""A rule's view of the graph around its root."""
+
+from collections.abc import Collection
+from typing import TypeVar
+
+from circlefuse.ir import Decline, Graph, Model, Op, Tensor, Value, require
+from circlefuse.ops import Activation, Fusable, activation_of
+from circlefuse.ops.ranges import effective_activation
+
+_OpT = TypeVar("_OpT", bound=Op)
+_Kinds = type[_OpT] | tuple[type[_OpT], ...]
+
+
+def is_rewritable(op: Op) -> bool:
+    """Whether rules may see an op: it is pure, and the ranks of its tensors are known."""
+    return not op.has_effect and all(tensor.type.ranked for tensor in (*op.outputs, *op.input_tensors))
+
+
+class Match:
+    """Records what a rule takes in. From the record come the origin and the safety checks."""
+
+    __slots__ = ("absorbed", "exact", "graph", "model", "root", "seen_through")
+
+    def __init__(self, model: Model, graph: Graph, root: Op, exact: bool) -> None:
+        self.model = model
+        self.graph = graph
+        self.root = root
+        """The root as the graph holds it, with its activation and its output tensors."""
+        self.exact = exact
+        """Whether this rewrite is bit-exact. If not, a quantized model needs `--requantize`."""
+        self.absorbed: list[Op] = []
+        self.seen_through: list[Op] = []
+
+    def absorb(self, value: Value | None, kinds: _Kinds[_OpT], *, activation: bool = False) -> _OpT:
+        """The op that produces `value`, which the rewrite must make unnecessary.
+
+        A producer that clamps its result is declined, unless the rule says with `activation` that
+        it deals with it. It then finds a clamp that hides in a quantized range spelled out too.
+        """
+        return self._take(value, kinds, activation, self.absorbed)
+
+    def through(self, value: Value | None, kinds: _Kinds[_OpT], *, activation: bool = False) -> _OpT:
+        """As `absorb`, for a cheap op that may stay for its other readers."""
+        return self._take(value, kinds, activation, self.seen_through)
+
+    def peek(self, value: Value | None, kinds: _Kinds[_OpT]) -> _OpT | None:
+        """The producer if it is of such a kind, only to decide what to absorb."""
+        op = self.graph.producer(value) if isinstance(value, Tensor) else None
+        return op if isinstance(op, kinds) and is_rewritable(op) else None
+
+    def readers(self, value: Value) -> Collection[Op]:
+        return self.graph.users(value) if isinstance(value, Tensor) else ()
+
+    def is_private(self, value: Value) -> bool:
+        """Whether a single op reads `value`, and nothing outside the graph does."""
+        return len(self.readers(value)) == 1 and value not in self.graph.exposed
+
+    def _take(self, value: Value | None, kinds: _Kinds[_OpT], activation: bool, record: list[Op]) -> _OpT:
+        op = self.peek(value, kinds)
+        if op is None:
+            raise Decline
+        clamp = effective_activation(op, self.graph)
+        taken = op
+        if clamp is not activation_of(op):
+            require(activation and isinstance(op, Fusable), f"the range of {op.name} acts as a {clamp.name}")
+            taken = op.rewired(op.inputs, op.outputs)
+            assert isinstance(taken, Fusable)
+            taken.activation, taken.wire = clamp, None
+        elif clamp is not Activation.NONE:
+            require(activation, f"{op.name} has a fused {clamp.name}")
+        record.append(op)
+        return taken

@@ -1,0 +1,31 @@
+"""A patch is a complete edit, worked out before the graph changes."""
+
+from dataclasses import dataclass
+
+from circlefuse.ir import Graph, Op, Origin, Tensor
+from circlefuse.ir.graph import Position
+
+
+@dataclass(eq=False, slots=True)
+class Patch:
+    rule: str
+    subgraph: int
+    root: Op
+    matched: list[Op]
+    """The ops that the rule looked at, in execution order. Some may stay for other readers."""
+    old: list[Op]
+    """The ops that go."""
+    new: dict[Op, Position]
+    results: dict[Tensor, Tensor]
+    """For each tensor that the rest of the graph needs, the one that holds its value afterwards."""
+    rewired: dict[Op, Op]
+    """Neighbours that stay as they are, but for naming other tensors."""
+    eliminated: list[Origin]
+    """The origins of the old ops that no new op carries on."""
+    exact: bool
+    requantizes: bool = False
+    """It is not exact, and what it changes is quantized, here or further on."""
+
+    def apply(self, graph: Graph) -> None:
+        moved = {after: graph.position(before) for before, after in self.rewired.items()}
+        graph.replace([*self.old, *self.rewired], self.new | moved)

@@ -1,0 +1,181 @@
+"""From a rule's replacement to a patch."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+from circlefuse.ir import Const, Decode, Graph, Op, Opaque, Origin, Tensor, Value, require
+from circlefuse.ir.build import Placer, as_result, expressions
+from circlefuse.ir.graph import Position
+from circlefuse.ir.types import may_be_equal
+from circlefuse.ops import Movement, reshape
+from circlefuse.rewrite.match import Match, is_rewritable
+from circlefuse.rewrite.patch import Patch
+from circlefuse.rewrite.storage import store_float, store_literals, stores_float16
+
+
+def make_patch(rule: str, subgraph: int, step: int, m: Match, results: Mapping[Tensor, Value]) -> Patch:
+    """Declines if the replacement cannot stand in for what it replaces."""
+    return _Patcher(m, results).patch(rule, subgraph, step)
+
+
+class _Patcher:
+    def __init__(self, m: Match, results: Mapping[Tensor, Value]) -> None:
+        graph = self._graph = m.graph
+        self._match = m
+        self._owners = {tensor: _replaceable_producer(graph, tensor) for tensor in results}
+        self._results = results
+        self._matched = sorted({*self._owners.values(), *m.absorbed, *m.seen_through}, key=graph.position)
+        self._float16 = stores_float16(self._matched)
+        self._placer = Placer(graph.producer)
+        self._new: dict[Op, Position] = {}
+        self._renames: dict[Tensor, Tensor] = {}
+
+    def patch(self, rule: str, subgraph: int, step: int) -> Patch:
+        needed = {tensor: self._claim(tensor, value) for tensor, value in self._needed_results().items()}
+        self._place(needed)
+        results = {tensor: self._placer.tensor(value) for tensor, value in needed.items()}
+        for tensor, result in results.items():
+            self._redirect(tensor, result)
+        old = self._dying(results.values())
+        self._require_absorbed(old)
+        eliminated = self._assign_origins(old, rule, step)
+        root, exact = self._match.root, self._match.exact
+        return Patch(
+            rule, subgraph, root, self._matched, list(old), self._new, results, self._rewired(old), eliminated, exact
+        )
+
+    def _needed_results(self) -> Mapping[Tensor, Value]:
+        """Of several results, those read only by ops that go too are not built."""
+        if len(self._results) == 1:
+            return self._results
+        graph, going = self._graph, {*self._owners.values(), *self._match.absorbed}
+        return {t: v for t, v in self._results.items() if t in graph.exposed or not going.issuperset(graph.users(t))}
+
+    def _claim(self, tensor: Tensor, value: Value) -> Value:
+        """A new op takes over the old tensor, with its name, quantization and signature entries."""
+        value = store_float(value, self._float16) or value
+        result = as_result(value)
+        is_free = result is not None and result not in self._placer.claims
+        want, got = tensor.type, value.type
+        require(
+            want.dtype is got.dtype and may_be_equal(want.shape, got.shape), f"the result would be {got}, not {want}"
+        )
+        if not is_free or (result is not None and isinstance(result[0], Movement)):
+            require(want.quant == got.quant, f"{tensor.name} is quantized differently from its source")
+        if not is_free and tensor in self._graph.exposed and not self._can_rename(value):
+            value = reshape(value, want.shape)  # two outputs, or an input and an output, stay distinct
+            result, is_free = as_result(value), True
+        if is_free and result is not None:
+            self._placer.claims[result] = tensor
+        return value
+
+    def _can_rename(self, value: Value) -> bool:
+        """Whether the op that writes `value` can write a graph output instead."""
+        if not isinstance(value, Tensor) or isinstance(value, Const) or len(self._results) > 1:
+            return False
+        return value not in self._graph.exposed and not value.is_variable and self._graph.producer(value) is not None
+
+    def _place(self, needed: Mapping[Tensor, Value]) -> None:
+        """Each new op stands where the first result that uses it stood, so no cycle can form."""
+        graph, placer = self._graph, self._placer
+        live = set(expressions(needed.values())) if len(self._results) > 1 else None
+        finish, seen = partial(store_literals, float16=self._float16), set[Op]()
+        by_owner: dict[Op, list[Op]] = {}
+        for tensor in sorted(self._results, key=lambda tensor: graph.position(self._owners[tensor])):
+            value = needed.get(tensor, self._results[tensor])
+            ops = by_owner.setdefault(self._owners[tensor], [])
+            for op in expressions([value], seen):
+                if live is None or op in live:
+                    ops += placer.place(op, f"{tensor.name}/{op.kind.lower()}", finish)
+            if isinstance(value, Const) and tensor in needed:
+                ops += placer.decoders(value, tensor.name)
+        for owner, ops in by_owner.items():
+            at = graph.position(owner)
+            self._new.update({ops[0]: at} if len(ops) == 1 else {op: (*at, i) for i, op in enumerate(ops)})
+        written = {tensor for op in self._new for tensor in op.outputs}
+        for op, position in self._new.items():
+            for tensor in op.input_tensors:
+                if tensor not in written:
+                    self._require_available(tensor, position)
+            require(not set(op.outputs).intersection(op.input_tensors))
+
+    def _require_available(self, tensor: Tensor, position: Position) -> None:
+        require(not tensor.is_variable, f"{tensor.name} is a variable")
+        require(tensor not in self._results)
+        producer = self._graph.producer(tensor)
+        require(producer is None or self._graph.position(producer) < position, f"{tensor.name} is computed too late")
+
+    def _redirect(self, tensor: Tensor, result: Tensor) -> None:
+        if result is tensor:
+            require(tensor in self._placer.claims.values())  # else the rule gave back what it was given
+        elif tensor in self._graph.exposed:
+            self._renames[result] = tensor
+        else:
+            if self._graph.producer(result) is not None or result.is_variable:
+                self._require_available(result, self._graph.position(self._owners[tensor]))
+            self._renames[tensor] = result
+
+    def _dying(self, results: Iterable[Tensor]) -> dict[Op, None]:
+        """The replaced ops, and all that only they needed."""
+        graph = self._graph
+        kept = {*results, *(tensor for op in self._new for tensor in op.input_tensors)}.difference(self._results)
+        old = dict.fromkeys(self._owners.values())
+        pending, gone_readers = list(old), Counter[Tensor]()
+
+        def is_unread(tensor: Tensor) -> bool:
+            return (
+                gone_readers[tensor] == len(graph.users(tensor)) and tensor not in kept and tensor not in graph.exposed
+            )
+
+        while pending:
+            for tensor in dict.fromkeys(pending.pop().input_tensors):
+                producer = graph.producer(tensor)
+                if producer is not None:
+                    gone_readers[tensor] += 1
+                    if producer not in old and not producer.has_effect and all(map(is_unread, producer.outputs)):
+                        old[producer] = None
+                        pending.append(producer)
+        for owner in self._owners.values():
+            require(len(owner.outputs) == 1 or all(t in self._results or is_unread(t) for t in owner.outputs))
+        return old
+
+    def _require_absorbed(self, old: Mapping[Op, None]) -> None:
+        for op in self._match.absorbed:
+            if op not in old:
+                is_output = not self._graph.exposed.isdisjoint(op.outputs)
+                require(False, f"{op.name} {'is a model output' if is_output else 'has another reader'}")
+
+    def _rewired(self, old: Mapping[Op, None]) -> dict[Op, Op]:
+        graph, renames = self._graph, self._renames
+        neighbours = {op: None for t in renames for op in (*graph.users(t), graph.producer(t)) if op and op not in old}
+        return {
+            op: op.rewired(
+                [renames.get(value, value) if isinstance(value, Tensor) else value for value in op.inputs],
+                tuple(renames.get(tensor, tensor) for tensor in op.outputs),
+            )
+            for op in neighbours
+        }
+
+    def _assign_origins(self, old: Mapping[Op, None], rule: str, step: int) -> list[Origin]:
+        """New ops get the union of what they replace. In a region, an op that is only moved keeps its own."""
+        replaced = dict.fromkeys([*self._matched, *(op for op in old if isinstance(op, Decode))])
+        union = Origin((), tuple(op.origin for op in replaced), rule, step)
+        versions = {op.kind: op.version for op in sorted(replaced, key=lambda op: op.version)}
+        moved = {op.origin for op in old} if len(self._results) > 1 else ()
+        carried = set()
+        for op in self._new:
+            op.version = max(op.version, versions.get(op.kind, 1))
+            op.origin = Origin((), (op.origin,), rule, step) if op.origin in moved else union
+            if not isinstance(op, Opaque):
+                op.wire = None  # only an opaque op's options are not in its record
+            carried.add(op.origin)
+        parents = {parent for origin in carried for parent in origin.parents}
+        return [op.origin for op in old if op.origin not in parents]
+
+
+def _replaceable_producer(graph: Graph, tensor: Tensor) -> Op:
+    op = graph.producer(tensor)
+    require(op is not None and is_rewritable(op))
+    assert op is not None
+    return op

@@ -1,0 +1,157 @@
+"""Runs a pipeline over every subgraph until no rule applies."""
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+
+from circlefuse.errors import CirclefuseError, RuleError
+from circlefuse.ir import Decline, Decode, Graph, Model, Op
+from circlefuse.ops import activation_of
+from circlefuse.ops.shapes import sharpen_types
+from circlefuse.rewrite.activations import with_activation, without_activation
+from circlefuse.rewrite.gates import Gate, RoundingGate, SizeGate, require_gain, require_sound_quantization
+from circlefuse.rewrite.journal import Declined, Journal
+from circlefuse.rewrite.match import Match, is_rewritable
+from circlefuse.rewrite.patch import Patch
+from circlefuse.rewrite.patcher import make_patch
+from circlefuse.rewrite.pipeline import Pipeline, Stage
+from circlefuse.rewrite.rule import Rule
+from circlefuse.rewrite.target import Target
+
+DEAD_CODE = "remove_dead_code"
+"""Stands for the rule in the journal. The engine always does this first."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    pipeline: Pipeline
+    target: Target
+    requantize: bool = False
+    max_rewrites: int | None = None
+    gates: Sequence[Gate] = ()
+    """Run after the engine's own, on patches that would otherwise be applied."""
+    on_rewrite: Callable[[Patch], None] | None = None
+
+
+def rewrite(source: Model, settings: Settings) -> tuple[Model, Journal]:
+    """The source is left as it is."""
+    model, journal = source.copy(), Journal()
+    size_gate = SizeGate(model)
+    for index in range(len(model.graphs)):
+        _Runner(model, index, settings, journal, size_gate).run()
+    return model, journal
+
+
+def replay(source: Model, patches: Sequence[Patch]) -> Model:
+    """The model as it stood after these first patches of a journal."""
+    model = source.copy()
+    for patch in patches:
+        patch.apply(model.graphs[patch.subgraph])
+    return model
+
+
+class _Runner:
+    def __init__(self, model: Model, index: int, settings: Settings, journal: Journal, size_gate: SizeGate) -> None:
+        self._model = model
+        self._index = index
+        self._graph: Graph = model.graphs[index]
+        self._settings = settings
+        self._journal = journal
+        self._size_gate = size_gate
+        self._rounding_gate = RoundingGate(self._graph, settings.requantize)
+
+    def run(self) -> None:
+        self._remove_dead_code()
+        stages = self._settings.pipeline.stages
+        quiet = 0
+        for stage in cycle(stages):
+            quiet = 0 if self._run_stage(stage) else quiet + 1
+            if quiet == len(stages):
+                break
+
+    def _has_budget(self) -> bool:
+        limit = self._settings.max_rewrites
+        return limit is None or len(self._journal.patches) < limit
+
+    def _remove_dead_code(self) -> None:
+        graph = self._graph
+        if not self._has_budget():
+            return
+        self._journal.dropped_tensors += len(graph.spare)
+        graph.spare = ()
+        active = set(graph.active_nodes())
+        if dead := [op for op in graph.nodes() if op not in active]:
+            origins = [op.origin for op in dead]
+            self._commit(Patch(DEAD_CODE, self._index, dead[-1], [], dead, {}, {}, {}, origins, exact=True))
+
+    def _run_stage(self, stage: Stage) -> bool:
+        """Visit every op, and then the neighbours of each change. Returns whether there was any."""
+        graph, changed = self._graph, False
+        ops = graph.nodes()
+        pending = deque(reversed(ops) if stage.backward else ops)
+        queued = set(ops)
+        while pending and self._has_budget():
+            op = pending.popleft()
+            queued.discard(op)
+            if op not in graph:
+                continue
+            changed |= sharpen_types(op)
+            if patch := self._first_patch(op, stage):
+                self._commit(patch)
+                changed = True
+                neighbours = [neighbour for neighbour in self._neighbours(patch) if neighbour not in queued]
+                queued.update(neighbours)
+                pending.extendleft(neighbours if stage.backward else reversed(neighbours))
+        return changed
+
+    def _neighbours(self, patch: Patch) -> list[Op]:
+        made = [*patch.new, *patch.rewired.values()]
+        readers = (reader for op in patch.new for reader in self._graph.succs(op))
+        return sorted({*made, *readers}, key=self._graph.position)
+
+    def _first_patch(self, op: Op, stage: Stage) -> Patch | None:
+        rules = stage.rules_for(op)
+        if not rules or isinstance(op, Decode) or not op.outputs or not is_rewritable(op):
+            return None
+        refusals = self._journal.refusals
+        for rule in rules:
+            try:
+                return self._propose(rule, op)
+            except Decline as decline:
+                if decline.reason:
+                    declined = Declined(rule.name, self._index, op.name, decline.reason, decline.flag)
+                    refusals.setdefault(op, {})[rule.name] = declined
+                elif op in refusals:
+                    refusals[op].pop(rule.name, None)
+            except (CirclefuseError, MemoryError):
+                raise
+            except Exception as error:
+                raise RuleError(f"the rule {rule.name} failed on {op.kind} {op.name!r}: {error!r}") from error
+        return None
+
+    def _propose(self, rule: Rule, root: Op) -> Patch:
+        settings = self._settings
+        m = Match(self._model, self._graph, root, rule.exact)
+        replacement = rule.function(root if rule.activation else without_activation(root), m)
+        results = dict(replacement) if isinstance(replacement, Mapping) else {root.outputs[0]: replacement}
+        if not rule.activation and (output := root.outputs[0]) in results:
+            results[output] = with_activation(results[output], activation_of(root), output.type, settings.target)
+        patch = make_patch(rule.name, self._index, len(self._journal.patches), m, results)
+        require_sound_quantization(patch)
+        require_gain(patch, settings.target)
+        self._size_gate(patch)
+        self._rounding_gate(patch)
+        for gate in settings.gates:
+            gate(patch)
+        return patch
+
+    def _commit(self, patch: Patch) -> None:
+        patch.apply(self._graph)
+        self._size_gate.commit(patch)
+        self._rounding_gate.commit(patch)
+        self._journal.patches.append(patch)
+        for op in (*patch.old, *patch.rewired):
+            self._journal.refusals.pop(op, None)
+        if self._settings.on_rewrite is not None:
+            self._settings.on_rewrite(patch)

@@ -1,0 +1,110 @@
+"""Rules compute in real numbers. This stores their literals as each op's kernel needs them."""
+
+from collections.abc import Iterable
+from typing import TypeGuard
+
+import numpy as np
+
+from circlefuse.ir import (
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    Const,
+    Decode,
+    DType,
+    Op,
+    Quantization,
+    Value,
+    encoding,
+    require,
+)
+from circlefuse.ops import Convolution, FullyConnected, Linear
+
+# XNNPACK refuses a whole model if input scale × weight scale ÷ output scale leaves this range.
+_REQUANTIZATION_RANGE = (2.0**-32, 256.0)
+# Kernels add the products to the bias in the same accumulator, so leave them room.
+_BIAS_LIMITS = {INT32: 2**30, INT64: 2**39}
+
+
+def stores_float16(ops: Iterable[Op]) -> bool:
+    """Whether these ops have float constants, and keep all of them in float16."""
+    stored = {
+        tensor.storage.type.dtype
+        for op in ops
+        if not isinstance(op, Decode)
+        for tensor in op.inputs
+        if isinstance(tensor, Const) and tensor.type.dtype is FLOAT32
+    }
+    return stored == {FLOAT16}
+
+
+def store_literals(op: Op, float16: bool) -> Op:
+    """`op` is placed. Declines if its constants cannot be stored faithfully."""
+    if isinstance(op, Linear):
+        op = _with_bias(op)
+    inputs = op.inputs
+    quantized = next((v.type for v in inputs if v is not None and v.type.quant and v.type.is_real), None)
+    if isinstance(op, Linear) and op.x.type.quant is not None:
+        return _store_parameters(op)
+    if not any(_is_literal(value) for value in inputs):
+        return op
+    if quantized is None or isinstance(op, Linear):
+        return op.rewired([store_float(value, float16) for value in inputs], op.outputs)
+    return op.rewired([_per_tensor(v, quantized.dtype) if _is_literal(v) else v for v in inputs], op.outputs)
+
+
+def store_float(value: Value | None, float16: bool) -> Value | None:
+    if float16 and _is_literal(value) and encoding.fits_float16(value.values):
+        return Const.float16(value.values)
+    return value
+
+
+def _is_literal(value: Value | None) -> TypeGuard[Const]:
+    return isinstance(value, Const) and value.is_literal and value.type.dtype is FLOAT32
+
+
+def _per_tensor(literal: Const, dtype: DType) -> Const:
+    values = literal.values
+    require(np.isfinite(values).all(), "a new constant is not finite")
+    return Const.quantized(values, Quantization.covering(float(values.min()), float(values.max()), dtype), dtype)
+
+
+def _with(op: Linear, **operands: Value) -> Linear:
+    return op.rewired(
+        [operands.get(name, value) for name, value in zip(op.operand_names, op.inputs, strict=True)], op.outputs
+    )
+
+
+def _with_bias(op: Linear) -> Linear:
+    """Convolution kernels refuse a missing bias, or crash on it."""
+    return _with(op, bias=Const(np.zeros(op.out_channels))) if op.bias is None and isinstance(op, Convolution) else op
+
+
+def _store_parameters(op: Linear) -> Linear:
+    x, weights, bias = op.x.type, op.weights, op.bias
+    require(op.type.quant is not None, "the range of a new intermediate result is unknown")
+    if _is_literal(weights):
+        dtype = UINT8 if x.dtype is UINT8 else INT8
+        # Older runtimes have per-channel scales only for convolutions, and never for uint8.
+        axis = None if dtype is UINT8 or isinstance(op, FullyConnected) else op.out_axis
+        values = weights.values
+        require(np.isfinite(values).all(), "the new weights are not finite")
+        weights = Const.quantized(values, encoding.weight_quantization(values, dtype, axis), dtype)
+        encoding.require_faithful(values, weights.rounded_values, dtype, op.out_axis)
+    if weights.type.quant is None or x.quant is None or op.type.quant is None:
+        return op
+    scales = np.multiply(weights.type.quant.scales, x.quant.scale)
+    if (isinstance(weights, Const) and weights.wire is None) or _is_literal(bias):
+        low, high = _REQUANTIZATION_RANGE
+        ratios = scales / op.type.quant.scale
+        require(low <= ratios.min() and ratios.max() < high, "XNNPACK would refuse the new requantization scale")
+    if not _is_literal(bias):
+        return _with(op, weights=weights)
+    is_wide = x.dtype is INT16 and getattr(op, "quantized_bias_type", None) is not INT32
+    dtype = INT64 if is_wide else INT32
+    require(np.all(np.abs(bias.values / scales) < _BIAS_LIMITS[dtype]), f"the new bias overflows {dtype}")
+    return _with(op, weights=weights, bias=Const.quantized(bias.values, Quantization.of(scales), dtype))

@@ -1,0 +1,39 @@
+"""The default pipeline. Its stages run in order, and again until none has anything left to do."""
+
+from circlefuse.rewrite import Pipeline, Stage
+from circlefuse.rules import functions, layout, lowering, simplify
+from circlefuse.rules.fusion import activations, batch_norm, forward_folding, residual
+
+PIPELINE = Pipeline(
+    (
+        Stage("simplify", (*simplify.SIMPLIFY, *layout.SIMPLIFY)),
+        # Before any fold, which would take a piece out of a spelled-out function.
+        Stage("recognize", functions.RECOGNIZE, backward=True),
+        Stage(
+            "fold",
+            (
+                batch_norm.fold_affine,
+                residual.fuse_identity_branch,
+                residual.fuse_parallel_convs,
+                activations.fuse_activation,
+                *layout.FOLD,
+            ),
+            backward=True,
+        ),
+        Stage("fold forward", (forward_folding.fold_affine_forward,)),
+        # Later, since it may take only the scale of a batch norm that could have gone forward whole.
+        Stage("fold backward", (batch_norm.fold_affine_backward,), backward=True),
+        # Last, so that these cannot take an affine that could have vanished.
+        Stage(
+            "lower",
+            (
+                *functions.LOWER,
+                batch_norm.mul_add_to_depthwise,
+                batch_norm.merge_affine,
+                residual.fuse_projection_shortcut,
+                *lowering.LOWER,
+            ),
+            backward=True,
+        ),
+    )
+)

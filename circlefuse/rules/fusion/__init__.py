@@ -1,0 +1,1 @@
+"""Batch norm, residual sums and activations, folded into linear ops."""

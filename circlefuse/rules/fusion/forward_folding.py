@@ -1,0 +1,114 @@
+"""Batch norm folded into the linear op after it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from circlefuse.ir import Array, Const, Op, Value, require
+from circlefuse.ops import (
+    Activation,
+    Add,
+    Conv2D,
+    Convolution,
+    DepthwiseConv2D,
+    FullyConnected,
+    Linear,
+    Reshaping,
+    activation_of,
+    clamp,
+)
+from circlefuse.rewrite import Match, rule
+from circlefuse.rules.fusion.commuting import Commuting, require_commutes
+from circlefuse.rules.views import AFFINE_OPS, Affine, affine_chain, parameters
+
+_DEEPEST = 8
+
+
+@rule
+def fold_affine_forward(f: Linear, m: Match) -> Value:
+    """W∗g(x·s + t) + b  ⇒  (W·s)∗g(x) + (W∗t + b)
+
+    Where g is any mix of reshapes, means, resizes and pools (a maximum needs s > 0). Padding must
+    stay zero, so before an op that pads, and before a RELU as in a pre-activation block, only the
+    scale goes: x·s + t = (x + t/s)·s.
+    """
+    between, op = _path_to_affine(f, m)
+    chain, activation = affine_chain(op, m), activation_of(op)
+    w, b = parameters(f)
+    x, shift = chain.x, chain.shift
+    if activation is not Activation.NONE or (shift.any() and _pads(f)):
+        x, shift = _without_scale(chain, activation, op), np.zeros(1)
+    if f.is_hybrid:  # the kernel quantizes its input on one grid, which other ranges would not suit
+        require(not shift.any() and np.ptp(np.abs(chain.scale)) == 0, f"{f.name} quantizes its input at run time")
+    chain = Affine(x, chain.scale, shift)
+    for step in between:
+        chain = _carried(chain, step)
+    scale, shift = (_per_weight(vector, f) for vector in (chain.scale, chain.shift))
+    bias = b + _summed(w.values * shift, f) if shift.any() else b
+    return replace(f, x=chain.x, weights=_scaled_inputs(w, scale, f), bias=Const(bias))
+
+
+def _path_to_affine(f: Linear, m: Match) -> tuple[list[Commuting], Op]:
+    """The affine op before `f`, and the ops between them in execution order."""
+    values = [f.x]
+    while isinstance(step := m.peek(values[-1], Op), Commuting) and len(values) <= _DEEPEST:
+        values.append(step.x)
+    require(isinstance(step, AFFINE_OPS) and any(isinstance(value, Const) for value in step.inputs))
+    between = [m.absorb(value, Op) for value in reversed(values[:-1])]
+    return [op for op in between if isinstance(op, Commuting)], m.absorb(values[-1], Op, activation=True)
+
+
+def _pads(f: Linear) -> bool:
+    """A transposed convolution spreads zeros between its inputs."""
+    return f.is_padded if isinstance(f, Convolution) else not isinstance(f, FullyConnected)
+
+
+def _without_scale(chain: Affine, activation: Activation, op: Op) -> Value:
+    """The y for which activation(x·s + t) = y·s."""
+    require((chain.scale != 1).any(), "a shift alone cannot pass padding or an activation")
+    require(activation in (Activation.NONE, Activation.RELU), f"a scale cannot pass the {activation.name} of {op.name}")
+    require(
+        activation is Activation.NONE or (chain.scale > 0).all(), f"a negative scale cannot pass the RELU of {op.name}"
+    )
+    require(chain.scale.all(), "a scale is zero")
+    require(op.type.quant is None, "the shift that would remain has no known range")
+    if not chain.shift.any():
+        return clamp(chain.x, activation)
+    return Add(chain.x, Const(chain.shift / chain.scale), activation)
+
+
+def _carried(chain: Affine, op: Commuting) -> Affine:
+    """Move the affine from before `op` to after it."""
+    moved = op.with_inputs([chain.x, *op.inputs[1:]])
+    period = max(len(chain.scale), len(chain.shift))
+    width = op.type.shape[-1] if op.type.rank else 1
+    if (
+        isinstance(op, Reshaping) and period > 1 and width > 0 and width % period == 0
+    ):  # flattening repeats the channels
+        scale, shift = chain.per_channel(period)
+        return Affine(moved, np.tile(scale, width // period), np.tile(shift, width // period))
+    require_commutes(op, chain)
+    return chain._replace(x=moved)
+
+
+def _per_weight(vector: Array, f: Linear) -> Array:
+    """For each weight, the entry of the input channel that it multiplies; shaped to broadcast."""
+    if (vector == vector[0]).all():
+        return vector[:1]
+    shape = f.weights.type.shape
+    if isinstance(f, DepthwiseConv2D):
+        return np.repeat(vector, f.depth_multiplier)
+    if isinstance(f, Conv2D) and f.groups > 1:
+        return np.repeat(vector.reshape(f.groups, 1, 1, -1), shape[0] // f.groups, axis=0)
+    require(shape[-1] % len(vector) == 0, f"the rows of {f.name} cut across the channels")
+    return np.tile(vector, shape[-1] // len(vector))
+
+
+def _scaled_inputs(w: Const, scale: Array, f: Linear) -> Const:
+    if scale.size == 1 or isinstance(f, DepthwiseConv2D):
+        return w.scaled(scale, f.out_axis)
+    return w.with_values(w.values * scale, f.out_axis)
+
+
+def _summed(products: Array, f: Linear) -> Array:
+    return np.asarray(products.sum(axis=tuple(axis for axis in range(products.ndim) if axis != f.out_axis)))

@@ -1,0 +1,5 @@
+"""Rewrites whose worth depends on the target."""
+
+from circlefuse.rewrite import Rule
+
+LOWER: tuple[Rule, ...] = ()

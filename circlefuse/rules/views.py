@@ -1,0 +1,103 @@
+"""Ways of seeing ops that several rules share. Each owns one set of details, once."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from circlefuse.ir import FLOAT32, Array, Const, Decline, Op, Value, constant, require
+from circlefuse.ops import Activation, Add, Arithmetic, Binary, Div, Linear, Mul, Neg, Sub
+from circlefuse.ops.ranges import effective_activation
+from circlefuse.rewrite import Match
+
+AffineOp = Arithmetic | Neg
+AFFINE_OPS = (Arithmetic, Neg)
+
+_LONGEST_CHAIN = 16  # bounds the work of one attempt; a longer chain goes in several
+
+
+class Affine(NamedTuple):
+    """x·scale + shift. Both are vectors along the last axis, of its length or of length 1."""
+
+    x: Value
+    scale: Array
+    shift: Array
+
+    def after(self, inner: "Affine") -> "Affine":
+        return Affine(inner.x, inner.scale * self.scale, inner.shift * self.scale + self.shift)
+
+    def per_channel(self, channels: int) -> tuple[Array, Array]:
+        return np.broadcast_to(self.scale, channels), np.broadcast_to(self.shift, channels)
+
+
+def identity(x: Value) -> Affine:
+    return Affine(x, np.ones(1), np.zeros(1))
+
+
+def split_constant(op: Binary) -> tuple[Value, Const]:
+    """The operand that is computed and the one that is constant, whatever their order."""
+    x, c = (op.b, op.a) if isinstance(op.a, Const) else (op.a, op.b)
+    require(not isinstance(x, Const))
+    return x, constant(c)
+
+
+def affine(op: Op) -> Affine:
+    """An ADD, SUB, MUL or DIV with a per-channel constant, or a NEG; its activation apart."""
+    require(op.type.is_real)
+    one, zero = np.ones(1), np.zeros(1)
+    if isinstance(op, Neg):
+        return Affine(op.x, -one, zero)
+    assert isinstance(op, Arithmetic)
+    x, const = split_constant(op)
+    shape, channels = const.type.shape, const.type.size
+    require(not isinstance(op, Div) or x is op.a)
+    require(channels > 0 and (channels == 1 or shape[-1] == channels))
+    require(len(shape) <= x.type.rank, f"the constant of {op.name} raises the rank")
+    require(channels == 1 or x.type.shape[-1] == channels, f"the constant of {op.name} widens its input")
+    c = const.values.ravel()
+    require(np.isfinite(c).all() and (c.all() or not isinstance(op, Div)), f"{op.name} is not finite")
+    match op:
+        case Add():
+            return Affine(x, one, c)
+        case Sub():
+            return Affine(x, one, -c) if x is op.a else Affine(x, -one, c)
+        case Mul():
+            return Affine(x, c, zero)
+    return Affine(x, 1 / c, zero)
+
+
+def affine_behind(value: Value, m: Match) -> Affine:
+    """Absorb the chain of affine ops that ends in `value`. It may be empty."""
+    chain = identity(value)
+    for _ in range(_LONGEST_CHAIN):
+        op = m.peek(chain.x, AFFINE_OPS)
+        if op is None or not m.is_private(chain.x) or effective_activation(op, m.graph) is not Activation.NONE:
+            break
+        try:
+            link = affine(op)
+        except Decline:
+            break
+        m.absorb(chain.x, AFFINE_OPS)
+        chain = chain.after(link)
+    return chain
+
+
+def affine_chain(op: Op, m: Match) -> Affine:
+    """`op` and the affine ops before it as one scale and shift. This is how a batch norm arrives."""
+    last = affine(op)
+    return last.after(affine_behind(last.x, m))
+
+
+def parameters(f: Linear) -> tuple[Const, Array]:
+    """A linear op's weights, and its bias in real numbers."""
+    weights = constant(f.weights, f"the weights of {f.name} are computed at run time")
+    require(f.type.is_real and f.x.type.is_real and f.type.dtype is f.x.type.dtype)
+    if f.bias is None:
+        return weights, np.zeros(f.out_channels)
+    bias = constant(f.bias, f"the bias of {f.name} is computed at run time")
+    x_grid, weight_grid = f.x.type.quant, weights.type.quant
+    if x_grid is None or weight_grid is None:
+        require(bias.type.dtype is FLOAT32)
+        return weights, bias.values.ravel()
+    # Kernels never read a quantized bias's own scale.
+    require(len(weight_grid.scales) in (1, f.out_channels))
+    return weights, bias.raw.ravel() * np.multiply(weight_grid.scales, x_grid.scale)
