@@ -1,0 +1,1 @@
+"""Running models to compare them. The only package that imports a runtime."""

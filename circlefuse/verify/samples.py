@@ -1,0 +1,87 @@
+"""The user's own inputs, from an .npz or .npy file or from arrays."""
+
+import os
+import zipfile
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from circlefuse.errors import UsageError
+from circlefuse.ir import STRING, Array, Model, Tensor
+from circlefuse.ir.encoding import quantize
+from circlefuse.ir.types import may_be_equal
+from circlefuse.verify.runtimes import Call
+
+Samples: TypeAlias = str | os.PathLike[str] | Mapping[str, npt.ArrayLike]
+
+
+def sample_calls(model: Model, samples: Samples) -> list[Call]:
+    """One call of the main graph for each sample, and at least two."""
+    arrays = load_samples(samples)
+    inputs = model.graphs[0].inputs
+    columns = [_fitted(arrays[key], key, tensor) for key, tensor in zip(_keys(model, arrays), inputs, strict=True)]
+    count = max(map(len, columns), default=1)
+    if any(len(column) not in (1, count) for column in columns):
+        raise UsageError("the inputs have different numbers of samples")
+    return [
+        Call(None, {str(i): column[n % len(column)] for i, column in enumerate(columns)}) for n in range(max(count, 2))
+    ]
+
+
+def load_samples(samples: Samples) -> dict[str, Array]:
+    if isinstance(samples, Mapping):
+        return {name: np.asarray(value) for name, value in samples.items()}
+    try:
+        loaded = np.load(samples, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return {"arr_0": loaded}
+        with loaded:
+            return {name: np.asarray(loaded[name]) for name in loaded.files}
+    except OSError as error:
+        raise UsageError(f"cannot read the samples {samples}: {error.strerror or error}") from None
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        raise UsageError(f"the samples {samples} are not an .npz or .npy file of plain arrays") from None
+
+
+def _keys(model: Model, arrays: Mapping[str, Array]) -> list[str]:
+    """The array for each input: by its name, by its name in a signature, or by position."""
+    inputs = model.graphs[0].inputs
+    aliases = {port.tensor: port.name for s in model.signatures if s.subgraph == 0 for port in s.inputs}
+    keys = [
+        next((key for key in (tensor.name, aliases.get(tensor), f"arr_{i}") if key in arrays), None)
+        for i, tensor in enumerate(inputs)
+    ]
+    if keys == [None]:  # a lone input takes a lone array, whatever its name
+        fitting = [key for key, array in arrays.items() if len(arrays) == 1 or key in ("x", "input")]
+        keys = [*fitting[:1]] or keys
+    if None in keys:
+        missing = inputs[keys.index(None)].name
+        raise UsageError(
+            f"the samples have no array for the input {missing!r}; they have {', '.join(arrays) or 'none'}"
+        )
+    return [key for key in keys if key is not None]
+
+
+def _fitted(array: Array, key: str, tensor: Tensor) -> Sequence[Array]:
+    """The samples in an array: one, a stack of them, or either without its batch axis."""
+    type, shape = tensor.type, tensor.type.shape
+    for stack in (array[None], array, array[None, None], array[:, None] if array.ndim else array):
+        if stack.ndim and len(stack) and may_be_equal(stack.shape[1:], shape):
+            return [np.array(sample, order="C") for sample in _converted(stack, key, tensor)]
+    raise UsageError(f"the samples {key!r} have shape {list(array.shape)}, and the input {tensor.name!r} is {type}")
+
+
+def _converted(array: Array, key: str, tensor: Tensor) -> Array:
+    type, kind = tensor.type, array.dtype.kind
+    if type.dtype is STRING and kind in "SU":
+        return np.char.encode(array, "utf-8") if kind == "U" else array
+    if type.dtype.numpy is not None and kind in "biuf":
+        if kind == "f" and type.quant is not None:
+            return quantize(array, type.quant, type.dtype)
+        with np.errstate(all="ignore"):
+            converted = array.astype(type.dtype.numpy)
+        if converted.dtype.kind == "f" or np.array_equal(converted, array):
+            return converted
+    raise UsageError(f"the {array.dtype} samples {key!r} do not fit the {type.dtype} input {tensor.name!r}")
