@@ -1,0 +1,3 @@
+from circlefuse.cli.main import main
+
+main()

@@ -1,0 +1,44 @@
+"""Loading and saving."""
+
+import os
+from typing import TypeAlias
+
+from circlefuse.errors import ModelError, UsageError
+from circlefuse.formats import Pieces, read_model, write_model
+from circlefuse.formats.files import StrPath, format_of, joined, open_source, write_file
+from circlefuse.ir import Blob, Format, Model, Source
+
+ModelLike: TypeAlias = StrPath | bytes | bytearray | memoryview | Model
+
+
+def load(model: ModelLike) -> Model:
+    """Read a model from a path or from bytes. The format is told by content."""
+    if isinstance(model, Model):
+        return read_model(model.source or Source(Blob(to_bytes(model))))
+    if isinstance(model, bytes | bytearray | memoryview):
+        return read_model(Source(Blob(bytes(model))))
+    if not isinstance(model, str | os.PathLike):
+        raise UsageError(f"a model is a path, bytes or a Model, not {type(model).__name__}")
+    try:
+        return read_model(open_source(model))
+    except ModelError as error:
+        raise ModelError(f"{model}: {error}") from None
+
+
+def save(model: ModelLike, path: StrPath, *, format: Format | None = None) -> None:
+    """Replace the file at `path` atomically. Unless `format` is given, the extension picks it."""
+    write_file(path, _pieces(model, format or format_of(path)))
+
+
+def to_bytes(model: ModelLike, *, format: Format | None = None) -> bytes:
+    """The file that `save` would write, in the model's own format unless another is given."""
+    return joined(_pieces(model, format))
+
+
+def _pieces(model: ModelLike, format: Format | None) -> Pieces:
+    if format not in (None, "tflite", "circle"):
+        raise UsageError(f"there is no format {format!r}; choose tflite or circle")
+    loaded = model if isinstance(model, Model) else load(model)
+    if loaded.source is not None and format in (None, loaded.format):
+        return [loaded.source.blob]
+    return write_model(loaded, format)

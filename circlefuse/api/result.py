@@ -1,0 +1,41 @@
+"""What `optimize` gives back."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from circlefuse.formats import size_of, write_model
+from circlefuse.ir import Model
+from circlefuse.report.summary import summarize
+from circlefuse.rewrite import Journal
+from circlefuse.verify.outcome import Verification
+
+
+@dataclass(frozen=True)
+class Result:
+    source: Model
+    model: Model
+    """The optimized model; the source itself if there was nothing to gain."""
+    verification: Verification | None
+    """None if it was turned off."""
+    notes: tuple[str, ...]
+    target: str
+    journal: Journal
+    more_with_requantize: int = 0
+
+    def report(self) -> dict[str, Any]:
+        """The run as data, in the format of schema/report.schema.json."""
+        report = summarize(self.source, self.model, self.journal, (_size(self.source), _size(self.model)))
+        checked = self.verification
+        verification: dict[str, Any] = {"status": "skipped", "model": [], "rewrites": []}
+        if checked is not None:
+            verification = {
+                "status": checked.status if self.journal.changed else "unchanged",
+                "model": [asdict(check) for check in checked.model],
+                "rewrites": [asdict(check) for check in checked.rewrites],
+            }
+        extras = {"target": self.target, "more_with_requantize": self.more_with_requantize, "notes": list(self.notes)}
+        return report | extras | {"verification": verification}
+
+
+def _size(model: Model) -> int:
+    return size_of(write_model(model)) if model.source is None else model.source.blob.size

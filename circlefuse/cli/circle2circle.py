@@ -1,0 +1,2 @@
+def circle2circle() -> None:
+    raise NotImplementedError

@@ -1,0 +1,54 @@
+"""What every command prints through."""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from circlefuse.report.terminal import plain
+
+
+def show(items: Iterable[RenderableType]) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+    for item in items:
+        # Lines stay whole for grep; only tables are fitted to the terminal.
+        console.print(item, soft_wrap=isinstance(item, str | Text))
+
+
+def show_json(data: object) -> None:
+    sys.stdout.write(as_json(data))
+
+
+def as_json(data: object) -> str:
+    return json.dumps(_finite(data), indent=1) + "\n"
+
+
+def write_text(path: Path, text: str) -> None:
+    from circlefuse.formats.files import write_file
+
+    write_file(path, [text.encode("utf-8", "backslashreplace")])
+
+
+@contextmanager
+def working(task: str) -> Iterator[Callable[[str], None] | None]:
+    """On a terminal, a spinner and a function that says what is being done."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield None
+        return
+    with console.status(plain(task)) as status:
+        yield lambda step: status.update(plain(f"{task}: {step}"[: console.width - 4]))
+
+
+def _finite(data: object) -> object:
+    """JSON has no infinity."""
+    if isinstance(data, dict):
+        return {key: _finite(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_finite(value) for value in data]
+    return None if isinstance(data, float) and not math.isfinite(data) else data

@@ -1,0 +1,50 @@
+"""The entry point: the list of commands, and the one place where errors become exit statuses."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from circlefuse import __version__
+from circlefuse.cli import bench, circle2circle, convert, diff, edit, inspect, optimize, rules, verify
+from circlefuse.errors import CirclefuseError, VerificationError
+from circlefuse.report.terminal import printable
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (
+    optimize.optimize,
+    convert.convert,
+    verify.verify,
+    rules.rules,
+    inspect.inspect,
+    edit.edit,
+    diff.diff,
+    bench.bench,
+):
+    app.command()(command)
+app.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True})(circle2circle.circle2circle)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"circlefuse {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """A verifying optimizer for TFLite and Circle models."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="circlefuse")
+    except CirclefuseError as error:
+        print(f"circlefuse: {printable(str(error))}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, VerificationError) else 2)

@@ -1,0 +1,48 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from circlefuse.cli import console, options
+
+
+def optimize(
+    model: options.ModelPath,
+    output: options.Output,
+    report: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Also write a report.")] = None,
+    target: options.Target = "portable",
+    requantize: options.Requantize = False,
+    only: options.Only = None,
+    skip: options.Skip = None,
+    enable: options.Enable = None,
+    max_rewrites: options.MaxRewrites = None,
+    verify: options.Verify = True,
+    verify_each: options.VerifyEach = False,
+    inputs: options.Inputs = None,
+) -> None:
+    """Rewrite a model, check the result on the interpreter, and write it."""
+    from circlefuse import api
+    from circlefuse.formats.files import require_writable
+    from circlefuse.report.text import render_report
+
+    for path in filter(None, (output, report)):
+        require_writable(path)
+    with console.working(f"Optimizing {model.name}") as progress:
+        result = api.optimize(
+            model,
+            target=target,
+            requantize=requantize,
+            only=options.names(only),
+            skip=options.names(skip),
+            enable=options.names(enable),
+            max_rewrites=max_rewrites,
+            verify=verify,
+            verify_each=verify_each,
+            inputs=inputs,
+            progress=progress,
+        )
+        data = result.report()
+        api.save(result.model, output)
+    if report is not None:
+        console.write_text(report, console.as_json(data))
+    console.show(render_report(data))

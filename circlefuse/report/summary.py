@@ -1,0 +1,28 @@
+"""A run as data. Every other view of it is made from this."""
+
+from collections import Counter
+from typing import Any
+
+from circlefuse.ir import Model
+from circlefuse.rewrite import Journal
+
+REPORT_VERSION = 1
+
+
+def summarize(source: Model, result: Model, journal: Journal, sizes: tuple[int, int]) -> dict[str, Any]:
+    return {
+        "format": "circlefuse-report",
+        "version": REPORT_VERSION,
+        "before": _census(source, sizes[0]),
+        "after": _census(result, sizes[1]),
+        "rewrites": [
+            {"rule": patch.rule, "subgraph": patch.subgraph, "op": patch.root.name, "requantizes": patch.requantizes}
+            for patch in journal.patches
+        ],
+        "declined": [declined._asdict() for declined in journal.declined],
+    }
+
+
+def _census(model: Model, size: int) -> dict[str, Any]:
+    kinds = Counter(op.kind for op in model.compute_ops())
+    return {"bytes": size, "compute_ops": kinds.total(), "ops": dict(sorted(kinds.items()))}
