@@ -1,13 +1,15 @@
 """What each runtime supports, and what an op costs there."""
 
 from circlefuse.errors import UsageError
-from circlefuse.rewrite import Target
-from circlefuse.targets.portable import Portable
+from circlefuse.targets.portable import CIRCLE, PORTABLE
+from circlefuse.targets.profile import Profile
 
-TARGETS: dict[str, Target] = {target.name: target for target in (Portable(),)}
+__all__ = ["TARGETS", "Profile", "target_named"]
+
+TARGETS: dict[str, Profile] = {target.name: target for target in (PORTABLE, CIRCLE)}
 
 
-def target_named(name: str) -> Target:
+def target_named(name: str) -> Profile:
     if name.lower() not in TARGETS:
         raise UsageError(f"there is no target named {name!r}; choose from {', '.join(TARGETS)}")
     return TARGETS[name.lower()]
