@@ -1,3 +1,6 @@
+import importlib.util
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +20,7 @@ def _same_numbers_in_every_order():
 @pytest.fixture
 def cli(tmp_path, monkeypatch):
     """Run the command line in a process of its own, in the test's folder."""
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("COLUMNS", "200")
 
     def run(*arguments, status=0):
@@ -28,3 +31,23 @@ def cli(tmp_path, monkeypatch):
         return done
 
     return run
+
+
+@pytest.fixture
+def shared_models():
+    """Shipped models that are not part of the project, if they lie beside it or where CIRCLEFUSE_MODELS says."""
+    folder = Path(os.environ.get("CIRCLEFUSE_MODELS", ROOT.parent / "shared" / "models"))
+    if not folder.is_dir():
+        pytest.skip(f"there are no models in {folder}")
+    return folder
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(*names): needs these optional modules or programs")
+
+
+def pytest_runtest_setup(item):
+    for name in (name for marker in item.iter_markers("needs") for name in marker.args):
+        if not shutil.which(name) and not importlib.util.find_spec(name.replace("-", "_")):
+            # CI installs everything, so there a skip would hide a missing dependency.
+            (pytest.fail if os.environ.get("CIRCLEFUSE_TEST_ALL") else pytest.skip)(f"{name} is not installed")
