@@ -1,4 +1,4 @@
-"""The form that every built-in target has: a list of limits, and a price."""
+"""The form that every built-in target has: limits, a price, and perhaps a CPU behind it."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -7,28 +7,43 @@ from typing import TypeAlias
 from circlefuse.ir import Op
 
 Limit: TypeAlias = Callable[[Op], str | None]
-"""Says why a runtime does not take an op, or gives None."""
+"""Says why a back end does not take an op, or gives None."""
 
 
 @dataclass(frozen=True)
 class Profile:
-    """A `Target` that can say why it does not support an op."""
+    """A `Target` that gives its reasons.
+
+    An op beyond the limits goes to the host if there is one. That is a matter of cost and not of
+    support, so that a rewrite which avoids a fallback must still be worth its price.
+    """
 
     name: str
     limits: tuple[Limit, ...]
     price: Callable[[Op], float]
-
-    def why_unsupported(self, op: Op) -> str | None:
-        return next(filter(None, (limit(op) for limit in self.limits)), None)
+    host: "Profile | None" = None
+    """Runs what an accelerator leaves. Its costs are in the accelerator's unit."""
 
     def supports(self, op: Op) -> bool:
         return self.why_unsupported(op) is None
 
     def cost(self, op: Op) -> int:
-        return round(self.price(op))
+        return self.host.cost(op) if self.host and self._objection(op) else round(self.price(op))
+
+    def why_unsupported(self, op: Op) -> str | None:
+        """Why a model with this op does not run here at all."""
+        objection = self._objection(op)
+        return self.host.why_unsupported(op) if self.host and objection else objection
+
+    def why_fallback(self, op: Op) -> str | None:
+        """Why this op runs on the host, which splits the graph."""
+        return self._objection(op) if self.host and self.host.supports(op) else None
 
     def derive(
-        self, name: str, *, limits: Iterable[Limit] = (), cost: Callable[[Op, int], float] = lambda _, cost: cost
+        self, name: str, *, limits: Iterable[Limit] = (), cost: Callable[[Op, float], float] = lambda _, cost: cost
     ) -> "Profile":
-        """A target like this one, with further limits. `cost` is given each op and what it costs here."""
-        return Profile(name, (*self.limits, *limits), lambda op: cost(op, self.cost(op)))
+        """A target like this one, with further limits. `cost` is given each op and its price here."""
+        return Profile(name, (*self.limits, *limits), lambda op: cost(op, self.price(op)), self.host)
+
+    def _objection(self, op: Op) -> str | None:
+        return next(filter(None, (limit(op) for limit in self.limits)), None)
