@@ -1,6 +1,7 @@
 """The TFLite and Circle file formats."""
 
+from circlefuse.formats.finishing import finished
 from circlefuse.formats.reader import read_model
 from circlefuse.formats.writer import Pieces, size_of, write_model
 
-__all__ = ["Pieces", "read_model", "size_of", "write_model"]
+__all__ = ["Pieces", "finished", "read_model", "size_of", "write_model"]

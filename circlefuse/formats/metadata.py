@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from circlefuse.errors import ModelError
 from circlefuse.formats.versions import first_runtime, required_version
-from circlefuse.ir import Blob, Metadata, Model
+from circlefuse.ir import Blob, Graph, Metadata, Model
 
 _CONTROL_EDGES = "model_control_dependencies"
 _BUFFER_LOCATION = "buffer_location"
@@ -13,7 +13,6 @@ _MIN_RUNTIME = "min_runtime_version"
 _STALE_AFTER_REWRITING = {
     "OfflineMemoryAllocation": "a memory plan for the old graph",
     "ONE_execution_plan_table": "a memory plan for the old graph",
-    "ONE_op_table": "a table of the old graph's ops",
 }
 _FREEZING = {
     "LiteRtStamp": "it is already compiled (LiteRtStamp)",
@@ -28,10 +27,9 @@ def reasons_to_freeze(entries: Sequence[Metadata]) -> list[str]:
     return [_FREEZING[entry.name] for entry in entries if entry.name in _FREEZING]
 
 
-def ordered_ops(entries: Sequence[Metadata]) -> dict[int, set[int]]:
-    """For each subgraph, the ops that a control dependency holds in place."""
-    edges = next((_parse_edges(bytes(e.blob)) for e in entries if e.name == _CONTROL_EDGES), [])
-    return {subgraph: {op for edge in pairs for op in edge} for subgraph, pairs in enumerate(edges)}
+def control_edges(entries: Sequence[Metadata]) -> dict[int, list[tuple[int, int]]]:
+    """For each subgraph, the pairs of ops that must run in order."""
+    return dict(enumerate(next((_parse_edges(bytes(e.blob)) for e in entries if e.name == _CONTROL_EDGES), [])))
 
 
 def follow_rewrites(model: Model) -> list[str]:
@@ -41,7 +39,7 @@ def follow_rewrites(model: Model) -> list[str]:
         if name in _STALE_AFTER_REWRITING:
             notes.append(f"Dropped the metadata {name}: {_STALE_AFTER_REWRITING[name]}.")
         elif name == _CONTROL_EDGES:
-            entries.append(Metadata(name, Blob(_serialize_edges(_moved_edges(_parse_edges(bytes(blob)), model)))))
+            entries.append(Metadata(name, Blob(_serialize_edges(list(map(_edges_of, model.graphs))))))
         else:
             entries.append(Metadata(name, _raised_runtime(blob, model) if name == _MIN_RUNTIME else blob))
     model.metadata = entries
@@ -65,14 +63,9 @@ def _raised_runtime(blob: Blob, model: Model) -> Blob:
     return Blob(".".join(map(str, needed)).encode().ljust(16, b"\0"))
 
 
-def _moved_edges(edges: _Edges, model: Model) -> _Edges:
-    moved = []
-    for index, graph in enumerate(model.graphs):
-        pairs = edges[index] if index < len(edges) else []
-        # An ordered op has an effect, so it is never merged: its origin is still itself.
-        now = {op.origin.leaves[0].position: i for i, op in enumerate(graph.nodes()) if op.origin.leaves}
-        moved.append([(now[before], now[after]) for before, after in pairs if before in now and after in now])
-    return moved
+def _edges_of(graph: Graph) -> list[tuple[int, int]]:
+    positions = {op.origin: index for index, op in enumerate(graph.nodes())}
+    return [(positions[before], positions[after]) for before, after in graph.control_edges]
 
 
 def _parse_edges(data: bytes) -> _Edges:

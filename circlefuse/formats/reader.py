@@ -8,9 +8,10 @@ from circlefuse.formats import metadata, recognize
 from circlefuse.formats.decoder import Decoder
 from circlefuse.formats.dialect import CIRCLE, Dialect
 from circlefuse.formats.options import typed_op
+from circlefuse.formats.origin_tables import adopt_origins
 from circlefuse.formats.tail import read_tail
 from circlefuse.formats.tensors import COMPANION_FIELDS, details_of, read_tensor, require_whole
-from circlefuse.formats.wire import Outside
+from circlefuse.formats.wire import Outside, Union
 from circlefuse.ir import (
     FLOAT32,
     UINT8,
@@ -32,12 +33,13 @@ from circlefuse.ir import (
     Wire,
 )
 from circlefuse.ir.check import order_faults
-from circlefuse.ops import Linear
+from circlefuse.ops import Composite, Linear
 from circlefuse.ops.effects import may_have_effect
 from circlefuse.ops.shapes import settle_types
 
 _T = TypeVar("_T")
 
+_DEEPEST_COMPOSITE = 16  # deeper ones stay opaque
 _COMPILED_OPS = ("CUSTOM:DISPATCH_OP", "CUSTOM:ethos-u", "CUSTOM:edgetpu-custom-op")
 
 
@@ -53,6 +55,10 @@ class _Reader:
         self._wire = decoder.model()
         self._kinds = [self._kind(code) for code in self._wire.pop("operator_codes", ())]
         self._blobs = self._read_buffers()
+        self._subgraphs: list[Wire] = self._wire.pop("subgraphs", [])
+        self._graphs: dict[int, Graph | None] = {}
+        self._edges: dict[int, list[tuple[int, int]]] = {}
+        self._nesting = 0
         self._unused_blobs = dict.fromkeys(self._blobs)
         self._frozen = [f"it holds {what}, which is newer than circlefuse" for what in decoder.unknown]
 
@@ -62,8 +68,8 @@ class _Reader:
         if "metadata_buffer" in wire:
             wire["metadata_buffer"] = [self._data(index) for index in wire["metadata_buffer"]]
         self._frozen += metadata.reasons_to_freeze(entries)
-        ordered = metadata.ordered_ops(entries)
-        graphs = [self._read_graph(g, i, ordered.get(i, ())) for i, g in enumerate(wire.pop("subgraphs", ()))]
+        self._edges = metadata.control_edges(entries)
+        graphs = [graph for index in range(len(self._subgraphs)) if (graph := self._graph(index)) is not None]
         if not graphs:
             raise ModelError("the model has no subgraph")
         signatures = [_read_signature(signature, graphs) for signature in wire.pop("signature_defs", ())]
@@ -72,9 +78,13 @@ class _Reader:
             _find_spare_tensors(graph)
         wire["unused_buffers"] = [blob for blob in self._unused_blobs if blob is not None]
         tail = read_tail(source.blob.memory, self._decoder.extent)
-        return Model(
-            graphs, self._dialect.format, signatures, entries, tail, wire, source, next(iter(self._frozen), None)
-        )
+        frozen = next(iter(self._frozen), None)
+        model = Model(graphs, self._dialect.format, signatures, entries, tail, wire, source, frozen)
+        adopt_origins(model)
+        for index, graph in enumerate(graphs):
+            ops = graph.nodes() if (pairs := self._edges.get(index, ())) else []
+            graph.control_edges = [(_at(ops, a, "op").origin, _at(ops, b, "op").origin) for a, b in pairs]
+        return model
 
     def _kind(self, code: Wire) -> tuple[str, int]:
         old, new = code.get("deprecated_builtin_code", 0), code.get("builtin_code", 0)
@@ -103,7 +113,35 @@ class _Reader:
     def _data(self, index: int) -> Blob:
         return self._blob(index) or Blob(b"")
 
-    def _read_graph(self, wire: Wire, index: int, ordered: Collection[int]) -> Graph:
+    def _graph(self, index: int) -> Graph | None:
+        """Read on demand, since a composite needs its decomposition. None while it is being read."""
+        if index not in self._graphs:
+            self._graphs[index] = None
+            self._nesting += 1
+            self._graphs[index] = self._read_graph(_at(self._subgraphs, index, "subgraph"), index)
+            self._nesting -= 1
+        return self._graphs[index]
+
+    def _composite(self, wire: Wire, inputs: Sequence[Tensor | None]) -> Composite | None:
+        options = wire.get("builtin_options_2")
+        if not isinstance(options, Union) or options.table != Composite.options_table or not options.fields:
+            return None
+        fields = options.fields
+        if fields.get("composite_attributes_format") or self._nesting > _DEEPEST_COMPOSITE:
+            return None
+        body = self._graph(fields.get("decomposition_subgraph_index", 0))
+        operands = tuple(tensor for tensor in inputs if tensor is not None and not tensor.is_variable)
+        if (
+            body is None
+            or not len(operands) == len(inputs) == len(body.inputs)
+            or any(op.has_effect for op in body.nodes())
+        ):
+            return None
+        body.decomposes = name = fields.get("name", "")
+        return Composite(operands, name, body, bytes(fields.get("composite_attributes", b"")), fields.get("version", 0))
+
+    def _read_graph(self, wire: Wire, index: int) -> Graph:
+        ordered = {op for edge in self._edges.get(index, ()) for op in edge}
         if wire.get("data_format"):
             self._frozen.append("it is stored channels-first")
         operators, input_indices = wire.pop("operators", ()), wire.pop("inputs", ())
@@ -137,7 +175,7 @@ class _Reader:
             self._frozen.append(f"it is already compiled ({kind.removeprefix('CUSTOM:')})")
         is_plain = wire.keys() <= _PLAIN_FIELDS or not any(wire[name] for name in wire.keys() - _PLAIN_FIELDS)
         has_effect = is_ordered or may_have_effect(kind) or any(t and t.is_variable for t in (*inputs, *outputs))
-        op: Op | None = None
+        op: Op | None = self._composite(wire, inputs) if kind == Composite.kind and not is_ordered else None
         if is_plain and not has_effect:
             if _is_decoder(kind, inputs, outputs) and output_indices[0] not in ports and (stored := inputs[0]):
                 op, outputs = _decoder(kind, stored, outputs[0])
@@ -155,7 +193,7 @@ class _Reader:
         if isinstance(op, Linear) and op.is_hybrid and isinstance(op.weights, Const):
             op.weights.is_packed |= op.weights.type.dtype is UINT8  # old converters label signed bytes so
         op.wire, op.version = wire, version
-        op.origin = Origin((SourceOp(subgraph, position, kind, outputs[0].name if outputs else ""),))
+        op.origin = Origin((SourceOp.of(kind, outputs, subgraph, position),))
         return op
 
     def _link(self, wire: Wire, tensors: list[Tensor]) -> None:

@@ -7,13 +7,14 @@ from circlefuse.formats import metadata
 from circlefuse.formats.dialect import CIRCLE, DIALECTS
 from circlefuse.formats.encoder import ALIGNMENT, MAX_FLATBUFFER_BYTES, Encoder
 from circlefuse.formats.options import options_of
+from circlefuse.formats.subgraphs import composite_options, with_bodies
 from circlefuse.formats.tail import moved_tail
 from circlefuse.formats.tensors import details_of, tensor_table
 from circlefuse.formats.versions import required_version
 from circlefuse.formats.wire import Outside, Union
 from circlefuse.ir import Blob, Format, Graph, Model, Op, Port, Signature, Tensor, Wire
 from circlefuse.ir.check import structural_faults
-from circlefuse.ops import TransposeConv
+from circlefuse.ops import Composite, TransposeConv
 
 Pieces = list[bytes | Blob]
 """A file's contents in order. Weights are still where they were read from."""
@@ -29,6 +30,7 @@ def write_model(model: Model, format: Format | None = None) -> Pieces:
         if model.source is None or format != model.format:
             raise ConversionError(f"the model can only be copied, since {model.frozen}")
         return [model.source.blob]
+    model = with_bodies(model)
     if fault := next(structural_faults(model), None):
         raise RuleError(f"the model is malformed, and was not written: {fault}")
     pieces = _Writer(model, format).pieces()
@@ -48,6 +50,7 @@ class _Writer:
         self._encoder = Encoder(self._dialect, DIALECTS[model.format])
         self._buffers: dict[Blob, int] = {}
         self._codes: dict[tuple[str, int], int] = {}
+        self._subgraphs = {graph.identity: index for index, graph in enumerate(model.graphs)}
         self._indices: list[dict[Tensor, int]] = []
 
     def pieces(self) -> Pieces:
@@ -117,9 +120,12 @@ class _Writer:
 
     def _operator(self, op: Op, indices: dict[Tensor, int]) -> Wire:
         inputs = [indices[value] if isinstance(value, Tensor) else -1 for value in op.inputs]
-        if op.wire is None:
+        if isinstance(op, Composite):
+            wire = {**(op.wire or {}), "builtin_options_2": composite_options(op, self._subgraphs[op.body.identity])}
+            version = op.version
+        elif op.wire is None:
             options = options_of(op)
-            wire: Wire = {} if options is None else {"builtin_options": options}
+            wire = {} if options is None else {"builtin_options": options}
             version = max(op.version, required_version(op))
             if isinstance(op, TransposeConv) and op.bias is None:
                 inputs.pop()  # a fourth input would need a newer kernel

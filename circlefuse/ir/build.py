@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from circlefuse.ir.const import Const
 from circlefuse.ir.graph import Graph
 from circlefuse.ir.op import Decode, Op, Result
-from circlefuse.ir.origin import Origin, SourceOp
 from circlefuse.ir.values import Tensor, Value
 
 
@@ -59,18 +58,18 @@ class Placer:
         placed = self._placed[op] = finish(op.rewired(inputs, outputs))
         ops = []
         for index, operand in enumerate(placed.inputs):
-            if isinstance(operand, Const) and operand.wire is None:
+            if isinstance(operand, Const) and (operand.wire is None or operand.source is not None):
                 ops += self.decoders(operand, f"{name}/{'input' if op.is_variadic else op.operand_names[index]}")
         return [*ops, placed]
 
     def decoders(self, const: Const, name: str) -> list[Op]:
         """Name a new constant, and give the op that decodes it unless there is one already."""
-        const.name = const.name or name
+        if const.wire is None:
+            const.name = const.name or name
         if const.source is None or const in self._decoded or self._producer(const) is not None:
             return []
         self._decoded.add(const)
-        const.source.name = const.source.name or f"{const.name}_stored"
-        return [decoder_of(const)]
+        return [*self.decoders(const.source, f"{const.name}_stored"), decoder_of(const)]
 
 
 def decoder_of(const: Const) -> Op:
@@ -89,8 +88,6 @@ def build_graph(outputs: Sequence[Value], finish: Callable[[Op], Op] = lambda op
     ops: list[Op] = []
     for index, op in enumerate(expressions(outputs)):
         ops += placer.place(op, f"{op.kind.lower()}_{index}", finish)
-    for index, op in enumerate(ops):
-        op.origin = Origin((SourceOp(0, index, op.kind, op.name),))
     results = [placer.tensor(value) for value in outputs]
     return Graph(free_tensors(ops, results), results, ops, "main")
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from circlefuse.ir.op import Op
+from circlefuse.ir.origin import Origin
 from circlefuse.ir.values import Tensor, Wire
 
 Position: TypeAlias = tuple[int, ...]
@@ -16,6 +17,12 @@ class Graph:
         self.inputs = tuple(inputs)
         self.outputs = tuple(outputs)
         self.wire: Wire = {}
+        self.identity = object()
+        """Shared by all copies of this graph, so that a composite finds its decomposition in any of them."""
+        self.decomposes: str | None = None
+        """The name of the composite that this graph is the decomposition of."""
+        self.control_edges: Sequence[tuple[Origin, Origin]] = ()
+        """Ops that must run in this order. They have effects, so each keeps its origin for good."""
         self.declared: Sequence[Tensor] = ()
         """The tensors of the file, in its order, which the writer keeps."""
         self.spare: Collection[Tensor] = ()

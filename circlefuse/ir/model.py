@@ -1,12 +1,13 @@
 """A whole model: its subgraphs, and everything else that the file holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 from circlefuse.ir.blob import Blob
 from circlefuse.ir.graph import Graph
 from circlefuse.ir.op import Decode, Op
+from circlefuse.ir.origin import SourceOp
 from circlefuse.ir.values import Tensor, Wire
 
 Format: TypeAlias = Literal["tflite", "circle"]
@@ -50,6 +51,8 @@ class Model:
     """Set for as long as the model is exactly what its file holds."""
     frozen: str | None = None
     """Why the model can only be copied, if that is so."""
+    eliminated: Mapping[SourceOp, str] = field(default_factory=dict)
+    """Source ops that no op was made from, each with the rule that removed it."""
 
     def ops(self) -> Iterator[Op]:
         for graph in self.graphs:

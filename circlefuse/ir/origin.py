@@ -1,7 +1,9 @@
 """Which source ops an op was made from, and by which rules."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
+
+from circlefuse.ir.values import Tensor
 
 
 class SourceOp(NamedTuple):
@@ -11,6 +13,10 @@ class SourceOp(NamedTuple):
     position: int
     kind: str
     name: str
+
+    @classmethod
+    def of(cls, kind: str, outputs: Sequence[Tensor], subgraph: int, position: int) -> "SourceOp":
+        return cls(subgraph, position, kind, outputs[0].name if outputs else "")
 
 
 class Origin:

@@ -2,21 +2,22 @@
 
 from circlefuse.ir import Graph, Op, TensorType, Value, record, require
 
-Attribute = bool | int | str
+OWN_PREFIX = "circlefuse."
 
 
-@record("STABLEHLO_COMPOSITE")
+@record("STABLEHLO_COMPOSITE", "StableHLOCompositeOptions")
 class Composite(Op):
     """A composite whose decomposition has an effect stays opaque."""
 
     operands: tuple[Value, ...]
     composite_name: str
     body: Graph
-    attributes: tuple[tuple[str, Attribute], ...] = ()
-    """Those of a new composite. One that was read keeps its own in `wire`."""
+    attributes: bytes = b""
+    """A FlexBuffers map."""
     composite_version: int = 0
 
     def infer_all(self) -> tuple[TensorType, ...]:
         ports = zip(self.operands, self.body.inputs, strict=True)
         require(all(operand.type.shape == port.type.shape for operand, port in ports))
+        require(all(tensor.type.ranked for tensor in self.body.outputs))
         return tuple(tensor.type for tensor in self.body.outputs)

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from circlefuse.ir import Model
+from circlefuse.ops.composite import OWN_PREFIX
 from circlefuse.rewrite import Journal
 
 REPORT_VERSION = 1
@@ -24,5 +25,7 @@ def summarize(source: Model, result: Model, journal: Journal, sizes: tuple[int, 
 
 
 def _census(model: Model, size: int) -> dict[str, Any]:
-    kinds = Counter(op.kind for op in model.compute_ops())
+    # A residual block that was fused is one op, though its decomposition is in the file.
+    graphs = [graph for graph in model.graphs if not (graph.decomposes or "").startswith(OWN_PREFIX)]
+    kinds = Counter(op.kind for op in Model(graphs).compute_ops())
     return {"bytes": size, "compute_ops": kinds.total(), "ops": dict(sorted(kinds.items()))}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from circlefuse.ir import QUANTIZED_TYPES, Blob, Const, Decline, Decode, Graph, Model, Op, Tensor, require
-from circlefuse.ops import Movement
+from circlefuse.ops import Composite, Movement
 from circlefuse.ops.effects import routes_by_maximum
 from circlefuse.rewrite.patch import Patch
 from circlefuse.rewrite.target import Target
@@ -46,10 +46,16 @@ def _weight(ops: Iterable[Op], target: Target) -> tuple[int, int, int]:
     unsupported = cost = count = 0
     for op in ops:
         if not isinstance(op, Decode):
-            unsupported += not target.supports(op)
-            cost += max(int(target.cost(op)), 0)
+            if not target.supports(op):  # what a refused composite holds is refused with it
+                unsupported += 1 + (_weight(op.body.nodes(), target)[0] if isinstance(op, Composite) else 0)
+            cost += _cost(op, target)
             count += 1
     return unsupported, cost, count
+
+
+def _cost(op: Op, target: Target) -> int:
+    """A composite costs what its decomposition does, so only support and the op count decide on it."""
+    return _weight(op.body.nodes(), target)[1] if isinstance(op, Composite) else max(int(target.cost(op)), 0)
 
 
 class SizeGate:

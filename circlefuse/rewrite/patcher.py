@@ -162,11 +162,15 @@ class _Patcher:
         replaced = dict.fromkeys([*self._matched, *(op for op in old if isinstance(op, Decode))])
         union = Origin((), tuple(op.origin for op in replaced), rule, step)
         versions = {op.kind: op.version for op in sorted(replaced, key=lambda op: op.version)}
-        moved = {op.origin for op in old} if len(self._results) > 1 else ()
+        shared = {Op.origin, *(union.parents if len(self._results) == 1 else ())}
+        known = {op.origin for op in (*old, *replaced)}
         carried = set()
         for op in self._new:
             op.version = max(op.version, versions.get(op.kind, 1))
-            op.origin = Origin((), (op.origin,), rule, step) if op.origin in moved else union
+            if op.origin in shared:
+                op.origin = union
+            else:  # an op from a decomposition comes from its composite too
+                op.origin = Origin((), (op.origin, *(() if op.origin in known else union.parents)), rule, step)
             if not isinstance(op, Opaque):
                 op.wire = None  # only an opaque op's options are not in its record
             carried.add(op.origin)

@@ -8,6 +8,7 @@ from itertools import cycle
 from circlefuse.errors import CirclefuseError, RuleError
 from circlefuse.ir import Decline, Decode, Graph, Model, Op
 from circlefuse.ops import activation_of
+from circlefuse.ops.composite import OWN_PREFIX
 from circlefuse.ops.shapes import sharpen_types
 from circlefuse.rewrite.activations import with_activation, without_activation
 from circlefuse.rewrite.gates import Gate, RoundingGate, SizeGate, require_gain, require_sound_quantization
@@ -38,8 +39,10 @@ def rewrite(source: Model, settings: Settings) -> tuple[Model, Journal]:
     """The source is left as it is."""
     model, journal = source.copy(), Journal()
     size_gate = SizeGate(model)
-    for index in range(len(model.graphs)):
-        _Runner(model, index, settings, journal, size_gate).run()
+    for index, graph in enumerate(model.graphs):
+        if not (graph.decomposes or "").startswith(OWN_PREFIX):  # back ends rely on those being as specified
+            _Runner(model, index, settings, journal, size_gate).run()
+    model.eliminated = {**source.eliminated, **journal.eliminated(model)}
     return model, journal
 
 

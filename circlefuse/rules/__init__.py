@@ -2,11 +2,11 @@
 
 from circlefuse.rewrite import Pipeline, Stage
 from circlefuse.rules import functions, layout, lowering, simplify
-from circlefuse.rules.fusion import activations, batch_norm, forward_folding, residual
+from circlefuse.rules.fusion import activations, batch_norm, composites, forward_folding, residual
 
 PIPELINE = Pipeline(
     (
-        Stage("simplify", (*simplify.SIMPLIFY, *layout.SIMPLIFY)),
+        Stage("simplify", (composites.inline_composites, *simplify.SIMPLIFY, *layout.SIMPLIFY)),
         # Before any fold, which would take a piece out of a spelled-out function.
         Stage("recognize", functions.RECOGNIZE, backward=True),
         Stage(
@@ -23,6 +23,7 @@ PIPELINE = Pipeline(
         Stage("fold forward", (forward_folding.fold_affine_forward,)),
         # Later, since it may take only the scale of a batch norm that could have gone forward whole.
         Stage("fold backward", (batch_norm.fold_affine_backward,), backward=True),
+        Stage("composites", (composites.fuse_residual_conv,), backward=True),
         # Last, so that these cannot take an affine that could have vanished.
         Stage(
             "lower",

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from circlefuse.errors import VerificationError
-from circlefuse.formats import read_model, write_model
+from circlefuse.formats import finished, read_model, write_model
 from circlefuse.formats.files import joined
 from circlefuse.ir import Blob, Model, Op, Source, Value
 from circlefuse.ir.origin import sources_of
@@ -40,7 +40,8 @@ def applies(
     unproven = [check for check in verification.rewrites if check.status != "passed"]
     assert verification.status == "passed", f"the check proves nothing: {verification}"
     assert not unproven, f"the check proves nothing: {unproven}"
-    accounted = {*sources_of(op.origin for op in result.ops()), *journal.eliminated(result)}
+    result, _ = finished(result)
+    accounted = {*sources_of(op.origin for op in result.ops()), *result.eliminated}
     assert accounted == set(sources_of(op.origin for op in source.ops())), "a source op is unaccounted for"
     written = read_model(Source(Blob(joined(write_model(result, "circle" if _needs_circle(result) else None)))))
     left = [type(op) for op in written.compute_ops()]

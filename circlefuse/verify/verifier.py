@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from circlefuse.errors import VerificationError
-from circlefuse.formats.metadata import follow_rewrites
+from circlefuse.formats import finished
 from circlefuse.ir import Model, SourceOp, require
 from circlefuse.ir.origin import sources_of
 from circlefuse.rewrite import Journal, Patch, Settings, replay, rewrite
@@ -32,12 +32,12 @@ class _Identity(NamedTuple):
 
     rule: str
     sources: tuple[SourceOp, ...]
-    kinds: tuple[str, ...]
+    ops: tuple[tuple[str, str], ...]
 
     @classmethod
     def of(cls, patch: Patch) -> "_Identity":
         sources = tuple(sources_of(op.origin for op in patch.matched))
-        return cls(patch.rule, sources, tuple(op.kind for op in patch.matched))
+        return cls(patch.rule, sources, tuple((op.kind, op.name) for op in patch.matched))
 
 
 def allowed_between(source: Model, result: Model, requantized: bool) -> Tolerance:
@@ -111,8 +111,7 @@ class Verifier:
     def _compare(self, result: Model, patches: Sequence[Patch]) -> tuple[Check, ...]:
         allowed = allowed_between(self._source, result, any(patch.requantizes for patch in patches))
         if result.source is None:
-            result = replace(result)
-            follow_rewrites(result)  # stale metadata would change how it runs
+            result, _ = finished(result)  # as it would be written
         return tuple(self.baseline.compare(result, allowed))
 
     def _is_repeatable(self) -> bool:

@@ -1,0 +1,21 @@
+"""What must follow when graphs have changed."""
+
+from dataclasses import replace
+
+from circlefuse.formats.metadata import follow_rewrites
+from circlefuse.formats.origin_tables import embed_origins, has_origin_tables
+from circlefuse.formats.subgraphs import with_bodies, without_idle_bodies
+from circlefuse.ir import Model
+from circlefuse.ir.origin import sources_of
+
+
+def finished(rewritten: Model, embed_origin: bool = False) -> tuple[Model, list[str]]:
+    """The model with its subgraphs and metadata brought up to date, and a note on whatever was dropped."""
+    model = replace(without_idle_bodies(with_bodies(rewritten)))
+    if len(model.graphs) < len(rewritten.graphs):
+        gone = set(sources_of(op.origin for op in rewritten.ops())) - set(sources_of(op.origin for op in model.ops()))
+        model.eliminated = dict.fromkeys(sorted(gone), "inline_composites") | dict(model.eliminated)
+    notes = follow_rewrites(model)
+    if embed_origin or has_origin_tables(model):
+        embed_origins(model, own_table=embed_origin)
+    return model, notes

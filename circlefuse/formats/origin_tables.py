@@ -1,0 +1,124 @@
+"""Origins kept in a model's metadata: Samsung ONE's two tables, and a whole trace of our own.
+
+ONE's tables describe subgraph 0 alone, and hold neither op types nor rules. docs/origins.md has the layouts.
+"""
+
+import json
+import struct
+import zlib
+from collections.abc import Iterable, Mapping
+
+from circlefuse.errors import ModelError
+from circlefuse.formats.wire import raw_text, text
+from circlefuse.ir import Blob, Metadata, Model, Origin, SourceOp
+from circlefuse.ir.origin import sources_of
+from circlefuse.ir.trace import Trace
+
+SOURCE_TABLE = "ONE_source_table"
+OP_TABLE = "ONE_op_table"
+OWN_TABLE = "circlefuse_origins"
+
+_LARGEST_TRACE = 256 << 20
+_MOST_COMPRESSION = 200  # traces shrink about twenty times; a file must not unfold without end
+
+
+def has_origin_tables(model: Model) -> bool:
+    return any(entry.name in (OP_TABLE, OWN_TABLE) for entry in model.metadata)
+
+
+def has_own_table(model: Model) -> bool:
+    return any(entry.name == OWN_TABLE for entry in model.metadata)
+
+
+def adopt_origins(model: Model) -> None:
+    """Give the ops of a newly read model the origins that its tables record, which lie in an earlier model."""
+    tables = _tables(model)
+    trace = _parse_trace(tables[OWN_TABLE]) if OWN_TABLE in tables else None
+    ops = list(model.ops())
+    # Another tool may have changed the graph and carried our table along unread.
+    if trace is not None and [(t.op.kind, t.op.name) for t in trace.ops] == [o.origin.leaves[0][2:] for o in ops]:
+        for op, traced in zip(ops, trace.ops, strict=True):
+            op.origin = traced.origin()
+        model.eliminated = dict(trace.eliminated)
+    elif ids := _parse_op_table(tables.get(OP_TABLE)):
+        sources = _parse_source_table(tables.get(SOURCE_TABLE))
+        ops = model.graphs[0].nodes()
+        if max(ids) >= len(ops) or any(id not in sources for entry in ids.values() for id in entry):
+            raise ModelError(f"the file is damaged: its {OP_TABLE} names an op that does not exist")
+        for index, op in enumerate(ops):
+            op.origin = Origin(tuple(sources[id] for id in ids.get(index, ())))
+        kept = set(sources_of(op.origin for op in ops))
+        model.eliminated = {source: "" for source in sources.values() if source not in kept}
+
+
+def embed_origins(model: Model, *, own_table: bool) -> None:
+    """Write the tables for the model as it is now. ONE's source table, if there is one, stays as it is."""
+    tables = _tables(model)
+    trace = Trace.of(model.graphs, model.eliminated)
+    main = [[s for s in traced.sources if s.subgraph == 0] for traced in trace.ops if traced.op.subgraph == 0]
+    new: dict[str, bytes] = {}
+    if SOURCE_TABLE not in tables:
+        every = {*(source for traced in trace.ops for source in traced.sources), *trace.eliminated}
+        new[SOURCE_TABLE] = _source_table(sorted(source for source in every if source.subgraph == 0))
+    elif not _parse_op_table(tables.get(OP_TABLE)):
+        main = []  # the source table is of a model that nothing links ours to
+    new[OP_TABLE] = _op_table({index: sources for index, sources in enumerate(main) if sources})
+    if own_table or OWN_TABLE in tables:
+        new[OWN_TABLE] = zlib.compress(json.dumps(trace.to_data(), separators=(",", ":")).encode())
+    kept = [Metadata(name, Blob(new.pop(name)) if name in new else blob) for name, blob in model.metadata]
+    model.metadata = kept + [Metadata(name, Blob(data)) for name, data in new.items()]
+
+
+def _tables(model: Model) -> dict[str, bytes]:
+    return {name: bytes(blob) for name, blob in model.metadata if name in (SOURCE_TABLE, OP_TABLE, OWN_TABLE)}
+
+
+def _parse_trace(data: bytes) -> Trace:
+    try:
+        limit = min(_MOST_COMPRESSION * len(data) + 1024, _LARGEST_TRACE)
+        return Trace.from_data(json.loads(zlib.decompressobj().decompress(data, limit)))
+    except (zlib.error, ValueError, RecursionError):
+        raise ModelError(f"the file is damaged: its {OWN_TABLE} cannot be read") from None
+
+
+class _Cursor:
+    def __init__(self, data: bytes | None, table: str) -> None:
+        self._data = data or bytes(4)
+        self._table = table
+        self._at = 0
+
+    def take(self, size: int) -> bytes:
+        self._at += size
+        if self._at > len(self._data):
+            raise ModelError(f"the file is damaged: its {self._table} is cut short")
+        return self._data[self._at - size : self._at]
+
+    def number(self) -> int:
+        return int.from_bytes(self.take(4), "little")
+
+
+def _parse_source_table(data: bytes | None) -> dict[int, SourceOp]:
+    cursor, sources = _Cursor(data, SOURCE_TABLE), {}
+    for _ in range(cursor.number()):
+        id = cursor.number()
+        sources[id] = SourceOp(0, id, "", text(cursor.take(cursor.number()).removesuffix(b"\0")))
+    return sources
+
+
+def _parse_op_table(data: bytes | None) -> dict[int, list[int]]:
+    cursor = _Cursor(data, OP_TABLE)
+    return {cursor.number(): [cursor.number() for _ in range(cursor.number())] for _ in range(cursor.number())}
+
+
+def _source_table(sources: list[SourceOp]) -> bytes:
+    names = {source.position: raw_text(source.name).replace(b"\0", b"") + b"\0" for source in sources}
+    return _numbers([len(names)]) + b"".join(_numbers([id, len(name)]) + name for id, name in names.items())
+
+
+def _op_table(ops: Mapping[int, list[SourceOp]]) -> bytes:
+    entries = (_numbers([index, len(sources), *(s.position for s in sources)]) for index, sources in ops.items())
+    return _numbers([len(ops)]) + b"".join(entries)
+
+
+def _numbers(numbers: Iterable[int]) -> bytes:
+    return b"".join(struct.pack("<I", number) for number in numbers)

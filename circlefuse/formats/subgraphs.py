@@ -1,0 +1,80 @@
+"""The list of subgraphs, as composites come and go."""
+
+from dataclasses import replace
+
+from circlefuse.formats.wire import Foreign, Union
+from circlefuse.ir import Blob, Graph, Model, Op, Wire
+from circlefuse.ops import Composite
+
+_UNIONS = ("builtin_options", "builtin_options_2")
+
+
+def with_bodies(model: Model) -> Model:
+    """The model, with a subgraph for the decomposition of every composite."""
+    graphs = {graph.identity: graph for graph in model.graphs}
+    pending = list(model.graphs)
+    for graph in pending:
+        for op in graph.nodes():
+            if isinstance(op, Composite) and op.body.identity not in graphs:
+                graphs[op.body.identity] = op.body
+                pending.append(op.body)
+    return model if len(pending) == len(model.graphs) else replace(model, graphs=pending)
+
+
+def without_idle_bodies(model: Model) -> Model:
+    """The model, less the decompositions that nothing calls any more."""
+    graphs = model.graphs
+    if not any(graph.decomposes for graph in graphs) or any(map(_may_hide_an_index, model.ops())):
+        return model
+    positions = {graph.identity: index for index, graph in enumerate(graphs)}
+    pending = [i for i, graph in enumerate(graphs) if not graph.decomposes] + [s.subgraph for s in model.signatures]
+    called = set()
+    while pending:
+        if (index := pending.pop()) not in called and 0 <= index < len(graphs):
+            called.add(index)
+            for op in graphs[index].nodes():
+                pending += [positions[op.body.identity]] if isinstance(op, Composite) else _indices_in(op)
+    if len(called) == len(graphs):
+        return model
+    moved = {old: new for new, old in enumerate(sorted(called))}
+    signatures = [signature._replace(subgraph=moved[signature.subgraph]) for signature in model.signatures]
+    return replace(model, graphs=[_renumbered(graphs[index], moved) for index in moved], signatures=signatures)
+
+
+def composite_options(op: Composite, subgraph: int) -> Union:
+    fields = {"name": op.composite_name, "decomposition_subgraph_index": subgraph, "version": op.composite_version}
+    return Union("StableHLOCompositeOptions", {**fields, "composite_attributes": Blob(op.attributes)})
+
+
+def _may_hide_an_index(op: Op) -> bool:
+    return op.kind.startswith("UNKNOWN:") or any(isinstance((op.wire or {}).get(name), Foreign) for name in _UNIONS)
+
+
+def _holds_indices(field: str) -> bool:
+    return "subgraph" in field or field == "called_computations"
+
+
+def _tables(op: Op) -> dict[str, Union]:
+    return {name: table for name in _UNIONS if isinstance(table := (op.wire or {}).get(name), Union)}
+
+
+def _indices_in(op: Op) -> list[int]:
+    values = [v for table in _tables(op).values() for k, v in (table.fields or {}).items() if _holds_indices(k)]
+    return [index for value in values for index in (value if isinstance(value, tuple) else (value,))]
+
+
+def _renumbered(graph: Graph, moved: dict[int, int]) -> Graph:
+    def renumber(fields: Wire) -> Wire:
+        return fields | {
+            name: tuple(moved.get(i, i) for i in value) if isinstance(value, tuple) else moved.get(value, value)
+            for name, value in fields.items()
+            if _holds_indices(name)
+        }
+
+    graph = graph.copy()
+    for op in [op for op in graph.nodes() if _indices_in(op)]:
+        caller = op.rewired(op.inputs, op.outputs)
+        tables = {name: Union(table.table, renumber(table.fields or {})) for name, table in _tables(op).items()}
+        caller.wire = (op.wire or {}) | tables
+        graph.replace([op], {caller: graph.position(op)})
+    return graph
