@@ -1,47 +1,21 @@
 """A verifying optimizer for TFLite and Circle models. docs/python.md lists the public names."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from circlefuse.errors import (
-    CirclefuseError,
-    ConversionError,
-    LimitError,
-    ModelError,
-    RuleError,
-    UsageError,
-    VerificationError,
-    WriteError,
-)
-
-if TYPE_CHECKING:
-    from circlefuse.api import Check, Model, Result, Verification, compare, load, optimize, save, to_bytes
+from circlefuse.errors import *  # noqa: F403
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Check",
-    "CirclefuseError",
-    "ConversionError",
-    "LimitError",
-    "Model",
-    "ModelError",
-    "Result",
-    "RuleError",
-    "UsageError",
-    "Verification",
-    "VerificationError",
-    "WriteError",
-    "compare",
-    "load",
-    "optimize",
-    "save",
-    "to_bytes",
-]  # fmt: skip
+if TYPE_CHECKING:
+    from circlefuse.api import *  # noqa: F403
+else:
 
-
-def __getattr__(name: str) -> object:
-    # The API needs numpy, which `circlefuse --help` should not wait for.
-    if name in __all__:
-        return getattr(import_module("circlefuse.api"), name)
-    raise AttributeError(f"module 'circlefuse' has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        # The API needs numpy, which `circlefuse --help` should not wait for.
+        if not name.startswith("_") and not find_spec(f"{__name__}.{name}"):
+            api = import_module("circlefuse.api")
+            if name in api.__all__:
+                return getattr(api, name)
+        raise AttributeError(f"module 'circlefuse' has no attribute {name!r}")

@@ -1,16 +1,17 @@
 """The main job."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from circlefuse.api.files import ModelLike, load
 from circlefuse.api.result import Result
-from circlefuse.formats.metadata import follow_rewrites
+from circlefuse.api.settings import Names, all_rules, settings_for
+from circlefuse.formats import finished
+from circlefuse.formats.files import StrPath
+from circlefuse.formats.origin_tables import has_own_table
 from circlefuse.ir import Model
 from circlefuse.rewrite import Journal, Rule, Settings, Target, rewrite
 from circlefuse.rewrite.gates import REQUANTIZE
-from circlefuse.rules import PIPELINE
-from circlefuse.targets import target_named
 from circlefuse.verify.outcome import Verification
 from circlefuse.verify.runtimes import Runtime
 from circlefuse.verify.samples import Samples
@@ -23,11 +24,12 @@ def optimize(
     *,
     target: str | Target = "portable",
     requantize: bool = False,
-    only: Collection[str] = (),
-    skip: Collection[str] = (),
-    enable: Collection[str] = (),
-    rules: Iterable[Rule] = (),
+    only: Names = (),
+    skip: Names = (),
+    enable: Names = (),
+    rules: Iterable[Rule | StrPath] = (),
     max_rewrites: int | None = None,
+    embed_origin: bool = False,
     verify: bool = True,
     verify_each: bool = False,
     inputs: Samples | None = None,
@@ -35,11 +37,9 @@ def optimize(
     progress: Callable[[str], None] | None = None,
 ) -> Result:
     """Rewrite a model until no rule applies, and check the result against it."""
-    settings = Settings(
-        PIPELINE.with_rules(rules).select(only, skip, enable),
-        target_named(target) if isinstance(target, str) else target,
-        requantize,
-        max_rewrites,
+    settings = replace(
+        settings_for(all_rules(rules), target, requantize, only, skip, enable),
+        max_rewrites=max_rewrites,
         on_rewrite=progress and (lambda patch: progress(f"{patch.rule} on {patch.root.name}")),
     )
     source = load(model)
@@ -55,9 +55,9 @@ def optimize(
     else:
         result, journal = rewrite(source, settings)
     more = _more_with_requantize(result, journal, settings)
-    if not journal.changed:
+    if not journal.changed and not (embed_origin and not has_own_table(source)):
         return Result(source, source, verification, (), settings.target.name, journal, more)
-    notes = follow_rewrites(result)
+    result, notes = finished(result, embed_origin)
     return Result(source, result, verification, tuple(notes), settings.target.name, journal, more)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from circlefuse.formats import size_of, write_model
 from circlefuse.ir import Model
+from circlefuse.ir.trace import Trace
 from circlefuse.report.summary import summarize
 from circlefuse.rewrite import Journal
 from circlefuse.verify.outcome import Verification
@@ -35,6 +36,10 @@ class Result:
             }
         extras = {"target": self.target, "more_with_requantize": self.more_with_requantize, "notes": list(self.notes)}
         return report | extras | {"verification": verification}
+
+    def trace(self) -> dict[str, Any]:
+        """Where each op came from, in the format of schema/trace.schema.json."""
+        return Trace.of(self.model.graphs, self.model.eliminated).to_data()
 
 
 def _size(model: Model) -> int:

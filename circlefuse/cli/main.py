@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from circlefuse import __version__
-from circlefuse.cli import bench, circle2circle, convert, diff, edit, inspect, optimize, rules, verify
+from circlefuse.cli import bench, circle2circle, convert, diff, edit, explain, inspect, optimize, rules, trace, verify
 from circlefuse.errors import CirclefuseError, VerificationError
 from circlefuse.report.terminal import printable
 
@@ -17,6 +17,8 @@ for command in (
     convert.convert,
     verify.verify,
     rules.rules,
+    explain.explain,
+    trace.trace,
     inspect.inspect,
     edit.edit,
     diff.diff,

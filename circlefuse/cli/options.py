@@ -21,6 +21,10 @@ Requantize = Annotated[
 Only = Annotated[list[str] | None, typer.Option(metavar="RULE", help="Run only this rule.", rich_help_panel=_RULES)]
 Skip = Annotated[list[str] | None, typer.Option(metavar="RULE", help="Leave this rule out.", rich_help_panel=_RULES)]
 Enable = Annotated[list[str] | None, typer.Option(metavar="RULE", help="Add an opt-in rule.", rich_help_panel=_RULES)]
+RuleFiles = Annotated[
+    list[Path] | None,
+    typer.Option("--rules", metavar="FILE.py", help="Add your own rules.", readable=False, rich_help_panel=_RULES),
+]
 MaxRewrites = Annotated[
     int | None, typer.Option(metavar="N", min=0, help="Stop after N rewrites, for bisecting.", rich_help_panel=_RULES)
 ]

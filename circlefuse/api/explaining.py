@@ -1,0 +1,54 @@
+"""The rewrites that nearly applied."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from circlefuse.api.files import ModelLike, load
+from circlefuse.api.settings import Names, all_rules, settings_for
+from circlefuse.formats.files import StrPath
+from circlefuse.ir import Model
+from circlefuse.rewrite import Declined, Pipeline, Rule, Settings, Target, rewrite
+from circlefuse.targets import TARGETS
+
+
+def explain(
+    model: ModelLike,
+    *,
+    target: str | Target = "portable",
+    requantize: bool = False,
+    only: Names = (),
+    skip: Names = (),
+    enable: Names = (),
+    rules: Iterable[Rule | StrPath] = (),
+) -> list[Declined]:
+    """What `optimize` would leave undone and why, with the flag that allows it where there is one."""
+    pipeline = all_rules(rules)
+    settings = settings_for(pipeline, target, requantize, only, skip, enable)
+    source = load(model)
+    if source.frozen is not None:
+        return [Declined("every rule", 0, "the model", source.frozen, None)]
+    result, journal = rewrite(source, settings)
+    declined = _with_target_flags(journal.declined, result, settings)
+    return declined if only else [*declined, *_opt_in(result, pipeline, settings, skip)]
+
+
+def _with_target_flags(declined: list[Declined], result: Model, settings: Settings) -> list[Declined]:
+    """Where the target stood in the way, name the targets that would not."""
+    names = {entry.rule for entry in declined if f"the {settings.target.name} target" in entry.reason}
+    takers: dict[tuple[str, int, str], list[str]] = {}
+    for name, other in TARGETS.items() if names else ():
+        trial = replace(settings, pipeline=settings.pipeline.select(only=names), target=other, requantize=True)
+        for patch in rewrite(result, trial)[1].patches:
+            flag = name + (" --requantize" if patch.requantizes and not settings.requantize else "")
+            takers.setdefault((patch.rule, patch.subgraph, patch.root.name), []).append(flag)
+    return [
+        entry._replace(flag=f"--target {takers[entry[:3]][0]}") if entry.flag is None and entry[:3] in takers else entry
+        for entry in declined
+    ]
+
+
+def _opt_in(result: Model, pipeline: Pipeline, settings: Settings, skip: Names) -> Iterator[Declined]:
+    for rule in pipeline.rules:
+        if rule.opt_in and rule not in settings.pipeline.rules and rule.name not in skip:
+            for patch in rewrite(result, replace(settings, pipeline=pipeline.select(only=[rule.name])))[1].patches:
+                yield Declined(rule.name, patch.subgraph, patch.root.name, "it is opt-in", f"--enable {rule.name}")

@@ -1,0 +1,46 @@
+"""From the options that `optimize` and `explain` share to the engine's settings."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from circlefuse.formats.files import StrPath
+from circlefuse.ir import Op
+from circlefuse.ops import Composite
+from circlefuse.rewrite import Pipeline, Rule, Settings, Target
+from circlefuse.rules import PIPELINE
+from circlefuse.rules.fusion.composites import inline_composites
+from circlefuse.targets import target_named
+
+Names = Collection[str]
+
+
+def all_rules(rules: Iterable[Rule | StrPath] = ()) -> Pipeline:
+    """The built-in rules, with those of installed packages and the given ones or their files."""
+    return PIPELINE.with_rules(rule for rule in rules if isinstance(rule, Rule))
+
+
+def settings_for(
+    pipeline: Pipeline, target: str | Target, requantize: bool, only: Names, skip: Names, enable: Names
+) -> Settings:
+    only, skip, enable = ([names] if isinstance(names, str) else names for names in (only, skip, enable))
+    chosen = target_named(target) if isinstance(target, str) else target
+    if inline_composites.name in (*only, *enable):
+        chosen = _WithoutComposites(chosen)
+    return Settings(pipeline.select(only, skip, enable), chosen, requantize)
+
+
+@dataclass(frozen=True)
+class _WithoutComposites:
+    """To ask for composites to be inlined is to say that the runtime refuses them."""
+
+    base: Target
+
+    @property
+    def name(self) -> str:
+        return self.base.name
+
+    def supports(self, op: Op) -> bool:
+        return not isinstance(op, Composite) and self.base.supports(op)
+
+    def cost(self, op: Op) -> int:
+        return self.base.cost(op)

@@ -1,0 +1,29 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from circlefuse.cli import console, options
+
+_OP = "INDEX, SUBGRAPH:INDEX, or a name or part of one."
+
+
+def trace(
+    file: Annotated[Path, typer.Argument(help="A dump from --trace, or a model with origin tables.", readable=False)],
+    op: Annotated[str | None, typer.Option("--op", help=f"What made this op of the result? {_OP}")] = None,
+    source: Annotated[str | None, typer.Option("--source", help=f"Where did this source op go? {_OP}")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show which source ops and rules made each op, and what was eliminated."""
+    from circlefuse.api.tracing import load_trace
+    from circlefuse.report.origins import fate_of, made_from, render_trace
+
+    answer = load_trace(file)
+    if source is not None:
+        answer = fate_of(answer, source)
+    if op is not None:
+        answer = made_from(answer, op)
+    if as_json:
+        console.show_json(answer.to_data())
+    else:
+        console.show(render_trace(answer))
