@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from circlefuse.errors import ModelError
-from circlefuse.formats.versions import first_runtime, required_version
 from circlefuse.ir import Blob, Graph, Metadata, Model
+from circlefuse.ops.versions import first_runtime, required_version
 
 _CONTROL_EDGES = "model_control_dependencies"
 _BUFFER_LOCATION = "buffer_location"

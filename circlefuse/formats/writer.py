@@ -10,11 +10,11 @@ from circlefuse.formats.options import options_of
 from circlefuse.formats.subgraphs import composite_options, with_bodies
 from circlefuse.formats.tail import moved_tail
 from circlefuse.formats.tensors import details_of, tensor_table
-from circlefuse.formats.versions import required_version
 from circlefuse.formats.wire import Outside, Union
 from circlefuse.ir import Blob, Format, Graph, Model, Op, Port, Signature, Tensor, Wire
 from circlefuse.ir.check import structural_faults
 from circlefuse.ops import Composite, TransposeConv
+from circlefuse.ops.versions import required_version
 
 Pieces = list[bytes | Blob]
 """A file's contents in order. Weights are still where they were read from."""
