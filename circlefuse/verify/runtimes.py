@@ -1,11 +1,15 @@
-"""The runtimes that a model can be run on. Their methods are called in the worker."""
+"""What a runtime is, and LiteRT's interpreter as one. Their methods are called in the worker."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+
+from circlefuse.verify.placement import Node, Placement, placement_of_nodes
 
 if TYPE_CHECKING:
     from circlefuse.ir import Array, Format
+    from circlefuse.verify.extras import Extra
 
 
 class Call(NamedTuple):
@@ -15,57 +19,114 @@ class Call(NamedTuple):
     inputs: "dict[str, Array]"
 
 
-class Runtime(Protocol):
+class Session(Protocol):
+    """A model that a runtime has loaded."""
+
+    def run(self, call: Call) -> "list[Array]": ...
+
+    def repeat(self) -> None:
+        """Compute the last call of the main graph again, and as little else as can be. This is what is timed."""
+
+
+class Runtime(ABC):
+    format: "ClassVar[Format]" = "tflite"
+    """The format that it must be given."""
+    is_requested: ClassVar[bool] = False
+    """The user names it, so it is an error if it validates nothing. It may compute on another device."""
+    is_static: ClassVar[bool] = False
+    """It runs only the main graph, and only at the stored shapes."""
+    lacks_ops: ClassVar[bool] = False
+    """No target keeps to its ops, so a result that it refuses is not wrong."""
+
     @property
+    @abstractmethod
     def name(self) -> str: ...
 
     @property
-    def format(self) -> "Format":
-        """The format that it must be given."""
+    def extra(self) -> "Extra | None":
+        return None
+
+    @abstractmethod
+    def open(self, path: str) -> Session: ...
 
     def run(self, path: str, calls: Sequence[Call]) -> "list[list[Array]]":
         """Make the calls on one instance, so that state carries over. Returns the outputs of each."""
+        session = self.open(path)
+        return [session.run(call) for call in calls]
+
+    def place(self, path: str, call: Call) -> Placement | None:
+        """None if the runtime delegates nothing."""
+        return None
+
+
+class InterpreterSession:
+    def __init__(self, path: str, resolver: str, **options: Any) -> None:
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+        kind = OpResolverType[resolver]
+        self.interpreter = Interpreter(path, experimental_op_resolver_type=kind, num_threads=1, **options)
+        self._inputs: list[tuple[int, Array]] = []
+
+    def run(self, call: Call) -> "list[Array]":
+        interpreter = self.interpreter
+        if call.signature is not None:
+            outputs = interpreter.get_signature_runner(call.signature)(**call.inputs)
+            return [outputs[name] for name in sorted(outputs)]
+        self._allocate(call)
+        self.repeat()
+        return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
+
+    def repeat(self) -> None:
+        for index, value in self._inputs:  # a run may overwrite its inputs
+            self.interpreter.set_tensor(index, value)
+        self.interpreter.invoke()
+
+    def placement(self, call: Call) -> Placement:
+        self._allocate(call)  # default delegates are applied only now
+        native = self.interpreter._interpreter  # the public wrapper fails on tensors that numpy has no type for
+        nodes = []
+        for index in range(native.NumNodes()):
+            kind, outputs = native.NodeName(index), native.NodeOutputs(index).tolist()
+            name = (native.TensorName(outputs[0], 0) if outputs else "") or kind
+            nodes.append(Node(kind, name, frozenset(native.NodeInputs(index).tolist()) - {-1}, frozenset(outputs)))
+        return placement_of_nodes(nodes, [index for index, _ in self._inputs])
+
+    def _allocate(self, call: Call) -> None:
+        inputs = list(zip(self.interpreter.get_input_details(), call.inputs.values(), strict=True))
+        for detail, value in inputs:
+            if tuple(detail["shape"]) != value.shape:
+                self.interpreter.resize_tensor_input(detail["index"], value.shape)
+        self.interpreter.allocate_tensors()
+        self._inputs = [(detail["index"], value) for detail, value in inputs]
 
 
 @dataclass(frozen=True)
-class LiteRT:
-    name: str
-    resolver: str
-    format: "Format" = "tflite"
+class BuiltinKernels(Runtime):
+    name = "builtin kernels"
 
-    def interpreter(self, path: str, **options: Any) -> Any:
-        from ai_edge_litert.interpreter import Interpreter, OpResolverType
-
-        return Interpreter(path, experimental_op_resolver_type=OpResolverType[self.resolver], num_threads=1, **options)
-
-    def run(self, path: str, calls: Sequence[Call]) -> "list[list[Array]]":
-        interpreter = self.interpreter(path)
-        return [invoke(interpreter, call) for call in calls]
+    def open(self, path: str, **options: Any) -> InterpreterSession:
+        return InterpreterSession(path, "BUILTIN_WITHOUT_DEFAULT_DELEGATES", **options)
 
     def capture(self, path: str, calls: Sequence[Call], indices: Sequence[int]) -> "list[dict[int, Array]]":
         """The values that some tensors of the main graph take in each call."""
-        interpreter = self.interpreter(path, experimental_preserve_all_tensors=True)
+        session = self.open(path, experimental_preserve_all_tensors=True)
         captured = []
         for call in calls:
-            invoke(interpreter, call)
-            captured.append({index: interpreter.get_tensor(index) for index in indices})
+            session.run(call)
+            captured.append({index: session.interpreter.get_tensor(index) for index in indices})
         return captured
 
 
-def invoke(interpreter: Any, call: Call) -> "list[Array]":
-    if call.signature is not None:
-        outputs = interpreter.get_signature_runner(call.signature)(**call.inputs)
-        return [outputs[name] for name in sorted(outputs)]
-    inputs = list(zip(interpreter.get_input_details(), call.inputs.values(), strict=True))
-    for detail, value in inputs:
-        if tuple(detail["shape"]) != value.shape:
-            interpreter.resize_tensor_input(detail["index"], value.shape)
-    interpreter.allocate_tensors()
-    for detail, value in inputs:
-        interpreter.set_tensor(detail["index"], value)
-    interpreter.invoke()
-    return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
+@dataclass(frozen=True)
+class Xnnpack(Runtime):
+    name = "XNNPACK"
+
+    def open(self, path: str) -> InterpreterSession:
+        return InterpreterSession(path, "AUTO")
+
+    def place(self, path: str, call: Call) -> Placement:
+        return self.open(path).placement(call)
 
 
-BUILTIN = LiteRT("builtin kernels", "BUILTIN_WITHOUT_DEFAULT_DELEGATES")
-XNNPACK = LiteRT("XNNPACK", "AUTO")
+BUILTIN = BuiltinKernels()
+XNNPACK = Xnnpack()

@@ -1,0 +1,68 @@
+"""Cycles, SRAM and CPU fallbacks on an Ethos-U, as Arm's compiler estimates them."""
+
+import csv
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from circlefuse.errors import ModelError
+from circlefuse.formats import read_model
+from circlefuse.ir import Blob, Model, Source
+from circlefuse.measure.measurement import Measurement
+from circlefuse.verify.placement import placement_in_compiled
+from circlefuse.verify.runnable import stage
+from circlefuse.verify.worker import DEFAULT_TIMEOUT, RunError, Worker
+
+_PARTITION = "CUSTOM:ethos-u"
+
+
+@dataclass(frozen=True)
+class Vela:
+    accelerator: str
+    """As Vela's --accelerator-config takes it."""
+    _known: WeakKeyDictionary[Model, Measurement] = field(default_factory=WeakKeyDictionary, repr=False, compare=False)
+
+    method = "Vela's estimate for its default system; ops on the CPU count for nothing"
+    memory_name = "SRAM"
+
+    @property
+    def name(self) -> str:
+        return self.accelerator
+
+    def measure(self, models: Sequence[Model], worker: Worker) -> list[Measurement]:
+        for model in models:
+            if model not in self._known:
+                with tempfile.TemporaryDirectory(prefix="circlefuse-") as folder:
+                    self._compile(Path(stage(model, "tflite", "compiled", worker)), Path(folder))
+                    self._known[model] = _read_results(model, Path(folder))
+        return [self._known[model] for model in models]
+
+    def _compile(self, path: Path, folder: Path) -> None:
+        (folder / "model.tflite").symlink_to(path.resolve())  # Vela tells the format by the extension
+        command = [sys.executable, "-P", "-m", "ethosu.vela", "model.tflite", "--output-dir", "."]
+        command += ["--accelerator-config", self.accelerator]
+        try:
+            done = subprocess.run(
+                command, cwd=folder, capture_output=True, errors="replace", timeout=DEFAULT_TIMEOUT, check=False
+            )
+        except subprocess.TimeoutExpired:
+            raise RunError(f"Vela took over {DEFAULT_TIMEOUT:g} s") from None
+        if done.returncode:
+            lines = (done.stderr.strip() or done.stdout.strip()).splitlines() or [""]
+            how = f"crashed (signal {-done.returncode})" if done.returncode < 0 else "failed"
+            raise RunError(f"Vela {how}: {lines[-1].strip()[:300]}")
+
+
+def _read_results(source: Model, folder: Path) -> Measurement:
+    try:
+        compiled = read_model(Source(Blob((folder / "model_vela.tflite").read_bytes())))
+        with next(folder.glob("model_summary_*.csv")).open(newline="") as file:
+            summary = next(csv.DictReader(file))
+        memory, cycles = round(float(summary["sram_memory_used"]) * 1024), round(float(summary["cycles_total"]))
+    except (OSError, StopIteration, KeyError, ValueError, ModelError) as error:
+        raise RunError(f"Vela's results cannot be read: {error!r}") from None
+    return Measurement(memory, cycles=cycles, placement=placement_in_compiled(source, compiled, _PARTITION))
