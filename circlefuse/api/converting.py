@@ -75,15 +75,15 @@ def is_framework_model(model: ModelLike) -> bool:
         return False
 
 
-def convert(model: ModelLike, precision: Precision | None, samples: Samples | None, verify: bool) -> Converted | None:
+def convert(model: ModelLike, precision: str | None, samples: Samples | None, verify: bool) -> Converted | None:
     """None for a model that needs no converting."""
     if not isinstance(model, str | os.PathLike) or not is_framework_model(model):
         if precision is not None:
             load(model)  # a bad file is the better thing to report
             raise UsageError("--precision is for a Keras file or a SavedModel; this model is already converted")
         return None
-    precision = precision or "float32"
-    if precision not in get_args(Precision):
+    chosen: Precision | None = next((p for p in get_args(Precision) if p == (precision or "float32")), None)
+    if chosen is None:
         raise UsageError(f"there is no precision {precision!r}; choose from {', '.join(get_args(Precision))}")
     if precision == "int8" and samples is None:
         raise UsageError("--precision int8 needs typical inputs to calibrate on; give them with --inputs FILE.npz")
@@ -92,7 +92,7 @@ def convert(model: ModelLike, precision: Precision | None, samples: Samples | No
         raise UsageError(f"{model}: converting it needs TensorFlow. Install it with: {command}")
     with tempfile.TemporaryDirectory(prefix="circlefuse-") as folder, Worker(_TIMEOUT) as worker:
         try:
-            return _Converter(Path(model).absolute(), Path(folder), worker).convert(precision, samples, verify)
+            return _Converter(Path(model).absolute(), Path(folder), worker).convert(chosen, samples, verify)
         except RunError as error:
             raise ConversionError(f"{model}: TensorFlow cannot convert it: {error}") from None
 
