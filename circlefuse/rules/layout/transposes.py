@@ -1,0 +1,93 @@
+"""A transpose by itself, after another, or between a linear op and what could fold into it."""
+
+from dataclasses import replace
+
+from circlefuse.ir import Const, Decline, Op, TensorType, Value, require
+from circlefuse.ops import Activation, Arithmetic, Clamp, Fusable, Linear, Pool, Transpose, TransposeConv, clamp
+from circlefuse.ops.ranges import effective_activation
+from circlefuse.rewrite import Match, rule
+from circlefuse.rules.layout.permutations import Permutation, inverse, is_reshape, permutation_of, permuted, transposed
+from circlefuse.rules.views import Affine, affine, identity, parameters, split_constant
+
+_LONGEST_CHAIN = 8
+
+
+@rule(exact=True)
+def merge_transposes(op: Transpose, m: Match) -> Value:
+    """transpose(transpose(x, p), q)  ⇒  transpose(x, p∘q), or x"""
+    inner = m.through(op.x, Transpose)
+    return transposed(inner.x, permuted(inner.permutation, op.permutation))
+
+
+@rule(exact=True)
+def transpose_to_reshape(op: Transpose, m: Match) -> Value:
+    """transpose(x), moving only axes of size 1  ⇒  reshape(x)"""
+    require(is_reshape(op.x.type.shape, op.permutation))
+    return transposed(op.x, op.permutation)
+
+
+@rule(activation=True)
+def fold_affine_through_transpose(op: Arithmetic, m: Match) -> Value:
+    """transpose(W∗x + b)·s + t  ⇒  transpose((W·s)∗x + (b·s + t))
+
+    A batch norm in NCHW, as PyTorch exporters leave it.
+    """
+    links = _arithmetic_chain(op, m)
+    source = split_constant(links[0])[0]
+    permutation, x = _permuting(source, m)
+    require(m.peek(x, Linear))
+    chain = identity(x)
+    for link in links:
+        chain = _affine_in(link, inverse(permutation)).after(chain)
+    for link in links[1:]:
+        m.absorb(split_constant(link)[0], Arithmetic)
+    m.absorb(source, Op)
+    f = m.absorb(x, Linear)
+    w, b = parameters(f)
+    folded = replace(f, weights=w.scaled(chain.scale, f.out_axis), bias=Const(b * chain.scale + chain.shift))
+    return transposed(_clamped(folded, op.activation, f.type.with_quant(op.type.quant)), permutation)
+
+
+@rule
+def fuse_activation_through_transpose(op: Clamp, m: Match) -> Value:
+    """relu(transpose(f(x)))  ⇒  transpose(f(x) with a fused activation)"""
+    permutation, x = _permuting(op.x, m)
+    f = m.absorb(x, Fusable, activation=True)
+    m.absorb(op.x, Op)
+    both = f.activation.then(op.bounds)
+    if both is None or not f.type.is_real:
+        raise Decline
+    m.exact = f.type.quant == op.type.quant
+    require(m.exact or not isinstance(f, Pool), f"{f.name} cannot change scale")
+    return transposed(replace(f, activation=both).typed(f.type.with_quant(op.type.quant)), permutation)
+
+
+def _permuting(value: Value, m: Match) -> tuple[Permutation, Value]:
+    """The permutation that `value` comes from, and what is permuted."""
+    op = m.peek(value, Op)
+    permutation = None if op is None else permutation_of(op)
+    if op is None or permutation is None:
+        raise Decline
+    return permutation, op.input_tensors[0]
+
+
+def _arithmetic_chain(last: Arithmetic, m: Match) -> list[Arithmetic]:
+    """The ops with a constant that end in `last`, with no activation between them, in execution order."""
+    links = [last]
+    while len(links) < _LONGEST_CHAIN and (link := m.peek(split_constant(links[0])[0], Arithmetic)):
+        require(effective_activation(link, m.graph) is Activation.NONE)
+        links.insert(0, link)
+    return links
+
+
+def _affine_in(op: Arithmetic, layout: Permutation) -> Affine:
+    """`op` as it would be in this layout, where its constant must lie along the last axis."""
+    require(op.type.rank == len(layout))
+    type = op.type.with_shape(permuted(op.type.shape, layout))
+    return affine(op.with_inputs([transposed(op.a, layout), transposed(op.b, layout)]).typed(type))
+
+
+def _clamped(f: Linear, activation: Activation, type: TensorType) -> Value:
+    if isinstance(f, TransposeConv):  # few runtimes fuse its activation; `fuse_activation` asks the target
+        return clamp(f.typed(type), activation)
+    return replace(f, activation=activation).typed(type)
