@@ -3,7 +3,7 @@
 import os
 from typing import TypeAlias
 
-from circlefuse.errors import ModelError, UsageError
+from circlefuse.errors import LimitError, ModelError, UsageError
 from circlefuse.formats import Pieces, read_model, write_model
 from circlefuse.formats.files import StrPath, format_of, joined, open_source, write_file
 from circlefuse.ir import Blob, Format, Model, Source
@@ -21,8 +21,8 @@ def load(model: ModelLike) -> Model:
         raise UsageError(f"a model is a path, bytes or a Model, not {type(model).__name__}")
     try:
         return read_model(open_source(model))
-    except ModelError as error:
-        raise ModelError(f"{model}: {error}") from None
+    except (ModelError, LimitError) as error:
+        raise type(error)(f"{model}: {error}") from None
 
 
 def save(model: ModelLike, path: StrPath, *, format: Format | None = None) -> None:

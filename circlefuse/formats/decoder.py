@@ -10,10 +10,12 @@ from circlefuse.formats.dialect import Dialect, Field
 from circlefuse.formats.wire import Foreign, Union, text
 from circlefuse.ir import Blob, Wire
 from circlefuse.ir.blob import Memory
+from circlefuse.limits import current_limits, exceeded
 
 _U32 = struct.Struct("<I").unpack_from
 _I32 = struct.Struct("<i").unpack_from
 _TAG = "tag of "
+_LIMITED = {"Operator": "ops", "Tensor": "tensors"}
 _OPTIONS = ("BuiltinOptions", "BuiltinOptions2")
 
 
@@ -38,6 +40,7 @@ class Decoder:
         self._memory = memory
         self._dialect = dialect
         self._plans: dict[tuple[str, int], _Plan] = {}
+        self._counts = dict.fromkeys(_LIMITED, 0)
         # Offsets may share their targets, so a small file could unfold without end.
         self._budget = 4 * len(memory) + (1 << 16)
 
@@ -77,8 +80,12 @@ class Decoder:
         return fields
 
     def _tables(self, position: int, table: str) -> list[Wire]:
-        first = position + 4
-        return [self._table(first + 4 * i + distance, table) for i, distance in enumerate(self._vector(position, "I"))]
+        first, distances = position + 4, self._vector(position, "I")
+        if limit := _LIMITED.get(table):
+            self._counts[table] += len(distances)
+            if self._counts[table] > getattr(current_limits(), limit):
+                raise exceeded(limit, f"the model has at least {self._counts[table]:,} {limit}")
+        return [self._table(first + 4 * i + distance, table) for i, distance in enumerate(distances)]
 
     def _vector(self, position: int, code: str) -> tuple[Any, ...]:
         (length,) = _U32(self._memory, position)

@@ -9,6 +9,7 @@ from circlefuse.formats.decoder import Decoder
 from circlefuse.formats.dialect import CIRCLE, Dialect
 from circlefuse.formats.options import typed_op
 from circlefuse.formats.origin_tables import adopt_origins
+from circlefuse.formats.subgraphs import require_bounded_calls
 from circlefuse.formats.tail import read_tail
 from circlefuse.formats.tensors import COMPANION_FIELDS, details_of, read_tensor, require_whole
 from circlefuse.formats.wire import Outside, Union
@@ -33,6 +34,7 @@ from circlefuse.ir import (
     Wire,
 )
 from circlefuse.ir.check import order_faults
+from circlefuse.limits import current_limits, exceeded
 from circlefuse.ops import Composite, Linear
 from circlefuse.ops.effects import may_have_effect
 from circlefuse.ops.shapes import settle_types
@@ -59,6 +61,8 @@ class _Reader:
         self._graphs: dict[int, Graph | None] = {}
         self._edges: dict[int, list[tuple[int, int]]] = {}
         self._nesting = 0
+        self._highest_rank = current_limits().rank
+        self._pure: set[Graph] = set()
         self._unused_blobs = dict.fromkeys(self._blobs)
         self._frozen = [f"it holds {what}, which is newer than circlefuse" for what in decoder.unknown]
 
@@ -72,6 +76,7 @@ class _Reader:
         graphs = [graph for index in range(len(self._subgraphs)) if (graph := self._graph(index)) is not None]
         if not graphs:
             raise ModelError("the model has no subgraph")
+        require_bounded_calls(graphs)
         signatures = [_read_signature(signature, graphs) for signature in wire.pop("signature_defs", ())]
         for graph in graphs:
             self._frozen += [f"it is not in execution order: {fault}" for fault in order_faults(graph)][:1]
@@ -131,11 +136,7 @@ class _Reader:
             return None
         body = self._graph(fields.get("decomposition_subgraph_index", 0))
         operands = tuple(tensor for tensor in inputs if tensor is not None and not tensor.is_variable)
-        if (
-            body is None
-            or not len(operands) == len(inputs) == len(body.inputs)
-            or any(op.has_effect for op in body.nodes())
-        ):
+        if body is None or body not in self._pure or not len(operands) == len(inputs) == len(body.inputs):
             return None
         body.decomposes = name = fields.get("name", "")
         return Composite(operands, name, body, bytes(fields.get("composite_attributes", b"")), fields.get("version", 0))
@@ -150,6 +151,7 @@ class _Reader:
             read_tensor(table, self._blob(table.get("buffer", 0)), i in computed)
             for i, table in enumerate(wire.pop("tensors", ()))
         ]
+        self._require_rank(tensors)
         output_indices = wire.pop("outputs", ())
         ports = {*input_indices, *output_indices}
         ops = [self._read_op(o, tensors, ports, index, i, i in ordered) for i, o in enumerate(operators)]
@@ -161,7 +163,14 @@ class _Reader:
         graph = Graph(inputs, outputs, ops, wire.pop("name", ""))
         graph.wire, graph.declared = wire, tensors
         graph.undefined = {t for i, t in enumerate(tensors) if i not in computed and not isinstance(t, Const)}
+        if not any(op.has_effect for op in ops):
+            self._pure.add(graph)
         return graph
+
+    def _require_rank(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            if len(tensor.type.shape) > self._highest_rank:
+                raise exceeded("rank", f"the tensor {tensor.name!r} is of rank {tensor.type.rank:,}")
 
     def _read_op(
         self, wire: Wire, tensors: list[Tensor], ports: Collection[int], subgraph: int, position: int, is_ordered: bool
@@ -190,6 +199,7 @@ class _Reader:
             op.outputs = outputs
             if not was_ill_formed:
                 settle_types(op)
+        self._require_rank(outputs)  # as inferred
         if isinstance(op, Linear) and op.is_hybrid and isinstance(op.weights, Const):
             op.weights.is_packed |= op.weights.type.dtype is UINT8  # old converters label signed bytes so
         op.wire, op.version = wire, version

@@ -1,9 +1,11 @@
 """The list of subgraphs, as composites come and go."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from circlefuse.formats.wire import Foreign, Union
 from circlefuse.ir import Blob, Graph, Model, Op, Wire
+from circlefuse.limits import current_limits, exceeded
 from circlefuse.ops import Composite
 
 _UNIONS = ("builtin_options", "builtin_options_2")
@@ -39,6 +41,32 @@ def without_idle_bodies(model: Model) -> Model:
     moved = {old: new for new, old in enumerate(sorted(called))}
     signatures = [signature._replace(subgraph=moved[signature.subgraph]) for signature in model.signatures]
     return replace(model, graphs=[_renumbered(graphs[index], moved) for index in moved], signatures=signatures)
+
+
+def require_bounded_calls(graphs: Sequence[Graph]) -> None:
+    """A few composites that each call the next twice unfold to more ops than any machine holds."""
+    if len(graphs) == 1:
+        return
+    limits = current_limits()
+    calls = [
+        [(op, index) for op in graph.nodes() for index in _indices_in(op) if 0 <= index < len(graphs)]
+        for graph in graphs
+    ]
+    depths: dict[int, int] = {}
+    sizes: dict[int, int] = {}
+    pending = [(index, False) for index in reversed(range(len(graphs)))]
+    while pending:
+        index, has_callees = pending.pop()
+        if has_callees:
+            depths[index] = max((1 + depths[callee] for _, callee in calls[index]), default=0)
+            sizes[index] += sum(sizes[callee] for op, callee in calls[index] if isinstance(op, Composite))
+            if depths[index] > limits.nesting:
+                raise exceeded("nesting", f"subgraphs call each other {depths[index]} deep")
+        elif index not in depths:  # a call back into a graph that is still open adds one level, and ends there
+            depths[index], sizes[index] = 0, len(graphs[index])
+            pending += [(index, True), *((callee, False) for _, callee in calls[index])]
+    if (total := sum(size for index, size in sizes.items() if graphs[index].decomposes is None)) > limits.ops:
+        raise exceeded("ops", f"the model's composites unfold to {total:,} ops")
 
 
 def composite_options(op: Composite, subgraph: int) -> Union:

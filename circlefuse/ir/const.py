@@ -12,6 +12,8 @@ from circlefuse.ir.decline import Decline, require
 from circlefuse.ir.types import FLOAT16, FLOAT32, INT8, Array, DType, Quantization, Shape, TensorType, along
 from circlefuse.ir.values import Tensor, Value, Wire
 
+_LARGEST_BROADCAST = 1 << 24
+
 
 class Const(Tensor):
     """An immutable constant, read from the file only when asked for.
@@ -30,7 +32,7 @@ class Const(Tensor):
     """The numbers before rounding, as a base and a factor, so that a chain of folds rounds once."""
 
     def __init__(self, values: npt.ArrayLike) -> None:
-        exact = np.asarray(values)
+        exact = _unless_inflated(np.asarray(values))
         if exact.dtype.kind == "f":
             stored = _as_float32(exact)
         else:
@@ -55,7 +57,7 @@ class Const(Tensor):
     @classmethod
     def from_raw(cls, raw: Array, quant: Quantization | None = None) -> "Const":
         """A constant that stores exactly these elements."""
-        return cls.in_blob(TensorType(raw.shape, DType.of(raw.dtype), quant), Blob(raw.tobytes()))
+        return cls.in_blob(TensorType(raw.shape, DType.of(raw.dtype), quant), Blob(_unless_inflated(raw).tobytes()))
 
     @classmethod
     def quantized(cls, values: Array, quant: Quantization, dtype: DType) -> "Const":
@@ -218,6 +220,14 @@ def integers(value: Value | None) -> Shape:
     raw = constant(value).raw
     require(raw.dtype.kind in "iu")
     return tuple(raw.ravel().tolist())
+
+
+def _unless_inflated(array: Array) -> Array:
+    """A broadcast view costs nothing until it is stored."""
+    if array.size > _LARGEST_BROADCAST:
+        is_broadcast = any(size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True))
+        require(not is_broadcast, "the new constant would be too large")
+    return array
 
 
 def _as_float32(values: Array) -> Array:

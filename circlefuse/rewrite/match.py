@@ -10,10 +10,17 @@ from circlefuse.ops.ranges import effective_activation
 _OpT = TypeVar("_OpT", bound=Op)
 _Kinds = type[_OpT] | tuple[type[_OpT], ...]
 
+# Rules make vectors as long as an axis, and a file can declare any length for nothing.
+_LONGEST_AXIS = 1 << 24
+
 
 def is_rewritable(op: Op) -> bool:
-    """Whether rules may see an op: it is pure, and the ranks of its tensors are known."""
-    return not op.has_effect and all(tensor.type.ranked for tensor in (*op.outputs, *op.input_tensors))
+    """Whether rules may see an op: it is pure, and its tensors are of known rank and sane size."""
+    for tensor in (*op.outputs, *op.input_tensors):
+        shape, _, _, ranked = tensor.type
+        if not ranked or (shape and max(shape) > _LONGEST_AXIS):
+            return False
+    return not op.has_effect
 
 
 class Match:

@@ -1,26 +1,56 @@
 """The worker's side: calls functions for the parent until it hangs up."""
 
+import contextlib
 import os
 import pickle
+import queue
+import shutil
+import signal
 import sys
+import threading
+from typing import Literal, NoReturn, TypeAlias
+
+Outcome: TypeAlias = Literal["returned", "raised", "too large"]
 
 
-def serve() -> None:
+def serve(folder: str) -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches both processes, and the parent decides
+    _leave_no_core_dump()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # runtimes print from native code
+    requests: queue.SimpleQueue[tuple[bytes, float]] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, folder)).start()
     while True:
-        try:
-            function, args, kwargs = pickle.load(sys.stdin.buffer)
-        except EOFError:
-            return
-        reply: tuple[str | None, object]
-        try:
-            reply = None, function(*args, **kwargs)
-        except Exception as error:
-            reply = " ".join(str(error).split())[:300] or type(error).__name__, None
-        pickle.dump(reply, replies)
+        replies.write(_reply(*requests.get()))
         replies.flush()
 
 
+def _listen(requests: "queue.SimpleQueue[tuple[bytes, float]]", folder: str) -> NoReturn:
+    """A thread of its own, so that a parent's death ends the child even in a loop that never does."""
+    pipe = os.fdopen(os.dup(0), "rb")
+    try:
+        while True:
+            requests.put(pickle.load(pipe))
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)
+
+
+def _reply(request: bytes, largest: float) -> bytes:
+    try:
+        function, args, kwargs = pickle.loads(request)
+        reply = pickle.dumps(("returned", function(*args, **kwargs)), pickle.HIGHEST_PROTOCOL)
+    except Exception as error:
+        return pickle.dumps(("raised", " ".join(str(error).split())[:300] or type(error).__name__))
+    return reply if len(reply) <= largest else pickle.dumps(("too large", None))
+
+
+def _leave_no_core_dump() -> None:
+    with contextlib.suppress(ImportError):
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
 if __name__ == "__main__":
-    serve()
+    serve(sys.argv[1])

@@ -1,15 +1,18 @@
 """The inputs that models are compared on: seeded, and signed, since a lost RELU hides on [0, 1)."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from circlefuse.ir import DYNAMIC, STRING, Array, Model, Shape, Tensor
+from circlefuse.ir import DYNAMIC, STRING, Array, Const, Model, Shape, Tensor
+from circlefuse.limits import GIB, current_limits, exceeded
 from circlefuse.verify.runtimes import Call
-from circlefuse.verify.worker import RunError
+from circlefuse.verify.worker import COPIES_HELD, RunError
 
 _SEED = 2026
+_TEXT = b"a few words to try"
 _ROUNDS = 2  # lost state shows only on the second call
 
 
@@ -35,7 +38,19 @@ def probe_calls(model: Model, style: Style) -> list[Call]:
     for turn in range(_ROUNDS):
         entries.append((None, [(str(i), tensor) for i, tensor in enumerate(model.graphs[0].inputs)]))
         entries += [(s.key, s.inputs) for s in model.signatures if s.subgraph or turn]
+    require_room(model, [tensor for _, ports in entries for _, tensor in ports], style)
     return [Call(key, {name: probe(tensor, style, rng) for name, tensor in ports}) for key, ports in entries]
+
+
+def require_room(model: Model, inputs: Sequence[Tensor] = (), style: Style = STORED_SHAPES[0]) -> None:
+    """Refuse at once what the declared shapes show to be too large. The worker's watchdog stops the rest."""
+    results = (tensor for op in model.ops() for tensor in op.outputs if not isinstance(tensor, Const))
+    largest = max((tensor.type.nbytes for tensor in results), default=0)
+    needed = largest + COPIES_HELD * sum(_probe_bytes(tensor, style) for tensor in inputs)
+    if needed > current_limits().memory * GIB:
+        what = f"verifying the model would take {min(needed, 2**90) / GIB:,.3g} GiB"
+        # Sizes that we chose are no fault of the model's.
+        raise RunError(what) if style.size or style.batch else exceeded("memory", what)
 
 
 def has_dynamic_inputs(model: Model) -> bool:
@@ -47,7 +62,7 @@ def probe(tensor: Tensor, style: Style, rng: np.random.Generator) -> Array:
     type, shape = tensor.type, _shape(tensor, style)
     dtype = type.dtype.numpy
     if type.dtype is STRING:
-        return np.full(shape, b"a few words to try")
+        return np.full(shape, _TEXT)
     if dtype is None:
         raise RunError(f"no input of type {type.dtype} can be made")
     if dtype.kind in "fc":
@@ -56,6 +71,11 @@ def probe(tensor: Tensor, style: Style, rng: np.random.Generator) -> Array:
     if dtype.kind == "b" or (type.quant is None and dtype.itemsize > 1):
         return np.asarray(rng.integers(0, 2 if dtype.kind == "b" else style.indices, shape), dtype)
     return np.asarray(rng.integers(*type.dtype.limits, shape, endpoint=True), dtype)
+
+
+def _probe_bytes(tensor: Tensor, style: Style) -> int:
+    dtype = tensor.type.dtype.numpy
+    return math.prod(_shape(tensor, style)) * (len(_TEXT) if dtype is None else dtype.itemsize)
 
 
 def _shape(tensor: Tensor, style: Style) -> Shape:

@@ -12,6 +12,7 @@ from circlefuse.errors import UsageError
 from circlefuse.ir import STRING, Array, Model, Tensor
 from circlefuse.ir.encoding import quantize
 from circlefuse.ir.types import may_be_equal
+from circlefuse.verify.probes import require_room
 from circlefuse.verify.runtimes import Call
 
 Samples: TypeAlias = str | os.PathLike[str] | Mapping[str, npt.ArrayLike]
@@ -20,6 +21,7 @@ Samples: TypeAlias = str | os.PathLike[str] | Mapping[str, npt.ArrayLike]
 def sample_calls(model: Model, samples: Samples) -> list[Call]:
     """One call of the main graph for each sample, and at least two."""
     arrays = load_samples(samples)
+    require_room(model)
     inputs = model.graphs[0].inputs
     columns = [_fitted(arrays[key], key, tensor) for key, tensor in zip(_keys(model, arrays), inputs, strict=True)]
     count = max(map(len, columns), default=1)
