@@ -202,6 +202,20 @@ class Fill(Op):
         return self.value.type.with_shape(integers(self.shape))
 
 
+@record("ONE_HOT", "OneHotOptions")
+class OneHot(Op):
+    indices: Value
+    depth: Value
+    on: Value
+    off: Value
+    axis: int = 0
+
+    def infer(self) -> TensorType:
+        shape, (depth,) = self.indices.type.shape, integers(self.depth)
+        axis = normalized(self.axis, len(shape) + 1)
+        return self.on.type.with_shape((*shape[:axis], depth, *shape[axis:]))
+
+
 def _pairs(value: Value) -> tuple[Pair, ...]:
     numbers = integers(value)
     return tuple(zip(numbers[::2], numbers[1::2], strict=True))

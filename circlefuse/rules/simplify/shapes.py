@@ -1,0 +1,64 @@
+"""Shape arithmetic. A dynamic dimension is never taken for the size that the file stores for it."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from circlefuse.ir import BOOL, DYNAMIC, INT32, INT64, Const, Op, Shape, Value, require
+from circlefuse.ops import Reshape, reshape
+from circlefuse.rewrite import Match, Replacement, rule
+from circlefuse.rules.simplify.dimensions import Dimension, ShapeArithmetic, Size, sizes_of
+
+
+@rule(exact=True, activation=True)
+def fold_shape(op: Op, m: Match) -> Replacement:
+    """f(shape(x))  ⇒  a constant
+
+    Wherever the result depends on static dimensions alone, even if x has dynamic ones too.
+    """
+    require(op.type.dtype in (INT32, INT64, BOOL) or op.kind == "ZEROS_LIKE")
+    require(not all(isinstance(value, Const) for value in op.inputs) or op.kind in ("SHAPE", "RANK"))
+    arithmetic = ShapeArithmetic(m)
+    known = {
+        tensor: elements.values for tensor in op.outputs if not (elements := arithmetic.elements(tensor)).tags.any()
+    }
+    require(len(known) == len(op.outputs))
+    arithmetic.record()
+    return {tensor: Const.from_raw(values) for tensor, values in known.items()}
+
+
+@rule(exact=True)
+def fold_reshape_shape(op: Reshape, m: Match) -> Value:
+    """reshape(x, [shape(x)[0], h, w])  ⇒  reshape(x, [−1, h, w])
+
+    The number of elements decides one size, so that one need not be computed.
+    """
+    require(op.shape is not None and not isinstance(op.shape, Const))
+    assert op.shape is not None
+    require(op.shape.type.rank == 1 and op.shape.type.dtype is INT32)
+    arithmetic = ShapeArithmetic(m)
+    wanted, own = arithmetic.sizes(op.shape), sizes_of(op.x, m)
+    arithmetic.record()
+    if len(wanted) == len(own) and all(size in (had, DYNAMIC) for size, had in zip(wanted, own, strict=True)):
+        return op.x
+    shape = _solved(wanted, own)
+    require(shape.count(DYNAMIC) <= 1, "more than one size is known only at run time")
+    require(0 not in shape and min(shape, default=1) >= DYNAMIC)
+    return reshape(op.x, shape)
+
+
+def _solved(wanted: Sequence[Size | None], own: Sequence[Size]) -> Shape:
+    """The sizes asked for. If the dynamic ones among them are the input's own, a −1 is the static rest."""
+    if DYNAMIC in wanted and _dynamic(wanted) == _dynamic(own):
+        rest, remainder = divmod(_static_product(own), _static_product(wanted) or 1)
+        require(not remainder)
+        wanted = [rest if size == DYNAMIC else size for size in wanted]
+    return tuple(size if isinstance(size, int) else DYNAMIC for size in wanted)
+
+
+def _dynamic(sizes: Sequence[Size | None]) -> Counter[Dimension | None]:
+    return Counter(size for size in sizes if not isinstance(size, int))
+
+
+def _static_product(sizes: Sequence[Size | None]) -> int:
+    return math.prod(size for size in sizes if isinstance(size, int) and size != DYNAMIC)
