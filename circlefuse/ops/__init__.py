@@ -1,8 +1,9 @@
 """Typed records for the ops that rules need. Every other op is `Opaque`."""
 
 from circlefuse.ops.activation import Activation, Fusable, activation_of
-from circlefuse.ops.circle import InstanceNorm, RmsNorm
+from circlefuse.ops.circle import InstanceNorm, RmsNorm, Rope, RopeMode
 from circlefuse.ops.composite import Composite
+from circlefuse.ops.custom import Erf, FlexErf
 from circlefuse.ops.elementwise import (
     Abs,
     Add,
@@ -108,14 +109,14 @@ from circlefuse.ops.window import Padding, Pair, Window, Windowed
 __all__ = [
     "Abs", "Activation", "Add", "Arithmetic", "AveragePool2D", "BatchMatMul", "BatchToSpace", "Binary", "BroadcastTo",
     "Cast", "Ceil", "Clamp", "Comparison", "Composite", "Concatenation", "Conv2D", "Conversion", "Convolution", "Cos",
-    "DepthwiseConv2D", "Dequantize", "Div", "Elementwise", "Elu", "Equal", "Exp", "ExpandDims", "Fill", "Floor",
-    "FloorDiv", "FloorMod", "FullyConnected", "Fusable", "Gather", "GatherNd", "Gelu", "Greater", "GreaterEqual",
-    "HardSwish", "InstanceNorm", "LeakyRelu", "Less", "LessEqual", "Linear", "Log", "Logistic", "MaxPool2D",
-    "Maximum", "Mean", "Minimum", "MirrorPad", "MirrorPadMode", "Movement", "Mul", "Neg", "NotEqual", "Pack", "Pad",
-    "PadV2", "Padded", "Padding", "Pair", "Pool", "Pow", "Prelu", "Quantize", "ReduceMax", "ReduceMin", "ReduceProd",
-    "Reduction", "Relu", "Relu0To1", "Relu6", "ReluN1To1", "Reshape", "Reshaping", "Resize", "ResizeBilinear",
-    "ResizeNearestNeighbor", "RmsNorm", "Round", "Rsqrt", "Select", "SelectV2", "ShapeOf", "Sin", "Slice", "Softmax",
-    "SpaceToBatch", "Split", "SplitV", "Sqrt", "Square", "SquaredDifference", "Squeeze", "StridedSlice", "Sub", "Sum",
-    "Tanh", "Tile", "Transpose", "TransposeConv", "Unary", "Unpack", "Window", "Windowed", "activation_of", "clamp",
-    "reshape", "vector",
+    "DepthwiseConv2D", "Dequantize", "Div", "Elementwise", "Elu", "Equal", "Erf", "Exp", "ExpandDims", "Fill",
+    "FlexErf", "Floor", "FloorDiv", "FloorMod", "FullyConnected", "Fusable", "Gather", "GatherNd", "Gelu", "Greater",
+    "GreaterEqual", "HardSwish", "InstanceNorm", "LeakyRelu", "Less", "LessEqual", "Linear", "Log", "Logistic",
+    "MaxPool2D", "Maximum", "Mean", "Minimum", "MirrorPad", "MirrorPadMode", "Movement", "Mul", "Neg", "NotEqual",
+    "Pack", "Pad", "PadV2", "Padded", "Padding", "Pair", "Pool", "Pow", "Prelu", "Quantize", "ReduceMax", "ReduceMin",
+    "ReduceProd", "Reduction", "Relu", "Relu0To1", "Relu6", "ReluN1To1", "Reshape", "Reshaping", "Resize",
+    "ResizeBilinear", "ResizeNearestNeighbor", "RmsNorm", "Rope", "RopeMode", "Round", "Rsqrt", "Select", "SelectV2",
+    "ShapeOf", "Sin", "Slice", "Softmax", "SpaceToBatch", "Split", "SplitV", "Sqrt", "Square", "SquaredDifference",
+    "Squeeze", "StridedSlice", "Sub", "Sum", "Tanh", "Tile", "Transpose", "TransposeConv", "Unary", "Unpack", "Window",
+    "Windowed", "activation_of", "clamp", "reshape", "vector",
 ]  # fmt: skip

@@ -1,10 +1,13 @@
 """Ops that only Circle has. LiteRT cannot run them, so each carries its definition."""
 
+from enum import Enum
+
 from circlefuse.ir import Const, Op, TensorType, Value, record
 from circlefuse.ops.activation import Activation, Fusable
-from circlefuse.ops.elementwise import Add, Mul, Rsqrt, Square, Sub
+from circlefuse.ops.elementwise import Add, Mul, Neg, Rsqrt, Square, Sub
 from circlefuse.ops.movement import reshape, vector
 from circlefuse.ops.reduction import Mean
+from circlefuse.ops.slicing import Concatenation, Split
 
 
 @record("INSTANCE_NORM", "InstanceNormOptions")
@@ -41,6 +44,31 @@ class RmsNorm(Op):
 
     def definition(self) -> Value:
         return Mul(_normalized(self.x, vector((-1,)), self.epsilon), self.gamma)
+
+
+class RopeMode(Enum):
+    """Circle also names GPT_J, which no kernel has: such an op stays opaque."""
+
+    GPT_NEOX = 0
+
+
+@record("ROPE", "RoPEOptions")
+class Rope(Op):
+    """Rotates the two halves of the last axis into each other. Kernels read only the tables' first row."""
+
+    x: Value
+    sin: Value
+    cos: Value
+    mode: RopeMode = RopeMode.GPT_NEOX
+
+    def infer(self) -> TensorType:
+        return self.x.type.with_quant(None)
+
+    def definition(self) -> Value:
+        last = self.x.type.rank - 1
+        halves = Split(Const(last), self.x, 2)
+        rotated = Concatenation((Neg(halves.result(1)), halves.result(0)), last)
+        return Add(Mul(self.x, self.cos), Mul(rotated, self.sin))
 
 
 def _normalized(x: Value, axes: Value, epsilon: float) -> Value:
