@@ -1,12 +1,36 @@
 """Transposes, padding, and the forms of linear ops."""
 
 from circlefuse.rewrite import Rule
-from circlefuse.rules.layout import regions, transposes
+from circlefuse.rules.layout import convolutions, dense, dilation, matmul, padding, regions, transposes
 
 SIMPLIFY: tuple[Rule, ...] = (
     transposes.merge_transposes,
     transposes.transpose_to_reshape,
     regions.remove_transposes,
     regions.remove_transposes_across_sums,
+    padding.remove_empty_pad,
+    padding.merge_pads,
+    padding.pad_into_same,
+    padding.drop_padded_channels,
+    dilation.fuse_dilated_conv,
+    convolutions.grouped_conv_to_depthwise,
+    convolutions.drop_unused_outputs,
+    convolutions.crop_transposed_conv,
 )
-FOLD: tuple[Rule, ...] = (transposes.fold_affine_through_transpose, transposes.fuse_activation_through_transpose)
+FOLD: tuple[Rule, ...] = (
+    transposes.fold_affine_through_transpose,
+    transposes.fuse_activation_through_transpose,
+    padding.widen_conv_for_pad,
+    dense.absorb_transpose_before_dense,
+    dense.absorb_transpose_after_dense,
+    dense.drop_reshape_after_dense,
+    dense.drop_reshape_before_dense,
+    dense.conv_to_dense,
+    dense.fuse_parallel_dense,
+    dense.merge_linear_chain,
+    matmul.absorb_transpose_before_matmul,
+    matmul.absorb_transpose_after_matmul,
+    matmul.drop_reshapes_around_matmul,
+    matmul.matmul_to_dense,
+    matmul.fold_scale_through_matmul,
+)

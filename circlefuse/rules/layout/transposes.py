@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from circlefuse.ir import Const, Decline, Op, TensorType, Value, require
-from circlefuse.ops import Activation, Arithmetic, Clamp, Fusable, Linear, Pool, Transpose, TransposeConv, clamp
+from circlefuse.ir import Decline, Op, Value, require
+from circlefuse.ops import Activation, Arithmetic, Clamp, Fusable, Linear, Pool, Transpose
 from circlefuse.ops.ranges import effective_activation
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.layout.permutations import Permutation, inverse, is_reshape, permutation_of, permuted, transposed
-from circlefuse.rules.views import Affine, affine, identity, parameters, split_constant
+from circlefuse.rules.layout.weights import clamped, folded
+from circlefuse.rules.views import Affine, affine, identity, split_constant
 
 _LONGEST_CHAIN = 8
 
@@ -43,9 +44,7 @@ def fold_affine_through_transpose(op: Arithmetic, m: Match) -> Value:
         m.absorb(split_constant(link)[0], Arithmetic)
     m.absorb(source, Op)
     f = m.absorb(x, Linear)
-    w, b = parameters(f)
-    folded = replace(f, weights=w.scaled(chain.scale, f.out_axis), bias=Const(b * chain.scale + chain.shift))
-    return transposed(_clamped(folded, op.activation, f.type.with_quant(op.type.quant)), permutation)
+    return transposed(clamped(folded(f, chain), op.activation, f.type.with_quant(op.type.quant)), permutation)
 
 
 @rule
@@ -85,9 +84,3 @@ def _affine_in(op: Arithmetic, layout: Permutation) -> Affine:
     require(op.type.rank == len(layout))
     type = op.type.with_shape(permuted(op.type.shape, layout))
     return affine(op.with_inputs([transposed(op.a, layout), transposed(op.b, layout)]).typed(type))
-
-
-def _clamped(f: Linear, activation: Activation, type: TensorType) -> Value:
-    if isinstance(f, TransposeConv):  # few runtimes fuse its activation; `fuse_activation` asks the target
-        return clamp(f.typed(type), activation)
-    return replace(f, activation=activation).typed(type)

@@ -1,0 +1,83 @@
+"""Convolutions in a cheaper form, and results that are computed only to be cut off."""
+
+from dataclasses import replace
+
+from circlefuse.ir import DYNAMIC, Decline, Value, constant, require
+from circlefuse.ops import (
+    Conv2D,
+    DepthwiseConv2D,
+    FullyConnected,
+    Linear,
+    Padding,
+    Slice,
+    StridedSlice,
+    TransposeConv,
+    Window,
+    vector,
+)
+from circlefuse.rewrite import Match, rule
+from circlefuse.rules.layout.weights import sums_exactly, with_outputs
+
+
+@rule
+def grouped_conv_to_depthwise(conv: Conv2D, m: Match) -> Value:
+    """W∗x, with one input channel per group  ⇒  depthwise(x, W)"""
+    require(conv.groups > 1 and conv.weights.type.shape[3] == 1)
+    require(not conv.is_hybrid, "XNNPACK has no depthwise kernel that quantizes at run time")
+    weights = constant(conv.weights).transposed((3, 1, 2, 0))
+    # The two kernels round a quantized sum in different ways, so this is never exact.
+    return DepthwiseConv2D(conv.x, weights, conv.bias, conv.stride, conv.padding, conv.dilation)
+
+
+@rule
+def drop_unused_outputs(op: Slice | StridedSlice, m: Match) -> Value:
+    """(W∗x + b)[…, i:j]  ⇒  W[i:j]∗x + b[i:j]"""
+    f = m.absorb(op.x, Linear, activation=True)
+    require(isinstance(f, FullyConnected | TransposeConv) or (isinstance(f, Conv2D) and f.groups == 1))
+    *others, channels = _spans(op)
+    require(all(map(_is_whole, others, op.x.type.shape)) and op.type.shape[-1] > 0)
+    m.exact = sums_exactly(f)
+    narrow = with_outputs(f, lambda array: array[channels])
+    if isinstance(narrow, TransposeConv):
+        require(op.type.is_static)
+        narrow = replace(narrow, output_shape=vector(op.type.shape))
+    return narrow.typed(op.type)
+
+
+@rule
+def crop_transposed_conv(op: Slice | StridedSlice, m: Match) -> Value:
+    """transposed_conv(x)[:, a:b, c:d]  ⇒  transposed_conv(x), with a smaller output
+
+    Where SAME or VALID padding for the smaller output cuts off just those pixels.
+    """
+    conv = m.absorb(op.x, TransposeConv, activation=True)
+    batch, rows, columns, channels = _spans(op)
+    require(conv.type.is_static and conv.x.type.is_static and 0 not in op.type.shape)
+    require(_is_whole(batch, conv.type.shape[0]) and _is_whole(channels, conv.out_channels))
+    for padding in Padding:
+        if _crops(conv, 1, rows, padding) and _crops(conv, 2, columns, padding):
+            m.exact = sums_exactly(conv)
+            return replace(conv, output_shape=vector(op.type.shape), padding=padding).typed(op.type)
+    raise Decline("no padding of a transposed convolution cuts off these pixels")
+
+
+def _spans(op: Slice | StridedSlice) -> list[slice]:
+    index = op.index
+    spans = [span for span in index if isinstance(span, slice)]
+    require(len(spans) == len(index) > 0)
+    return spans
+
+
+def _is_whole(span: slice, size: int) -> bool:
+    if size == DYNAMIC:
+        return not span.start and span.stop is None and span.step in (None, 1)
+    return range(size)[span] == range(size)
+
+
+def _crops(conv: TransposeConv, axis: int, span: slice, padding: Padding) -> bool:
+    """The kernel finds its padding as that of the convolution which would undo it."""
+    old = Window(conv.type.shape[axis], conv.weights.type.shape[axis], conv.stride[axis - 1], 1, conv.padding)
+    kept = range(old.size)[span]
+    new = old._replace(size=len(kept), padding=padding)
+    fits_input = old.output_size == new.output_size == conv.x.type.shape[axis]
+    return kept.step == 1 and fits_input and new.pads[0] == old.pads[0] + kept.start

@@ -1,0 +1,157 @@
+"""Dense layers. They read their input as rows whatever its shape, so they need few reshapes and transposes."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from circlefuse.ir import DYNAMIC, Array, Const, Decline, Shape, Value, constant, require
+from circlefuse.ops import Activation, Add, Conv2D, FullyConnected, Linear, Reshaping, Sub, Transpose, reshape
+from circlefuse.rewrite import Match, rule
+from circlefuse.rules.layout.permutations import Permutation, identity, inverse
+from circlefuse.rules.layout.sizes import size_arithmetic
+from circlefuse.rules.layout.weights import sums_exactly, with_outputs
+from circlefuse.rules.views import parameters
+
+_PORTABLE_RANKS = range(2, 5)  # of a dense layer's input
+
+
+@rule(exact=True)
+def drop_reshape_before_dense(f: FullyConnected, m: Match) -> Value:
+    """dense(reshape(x))  ⇒  dense(x)"""
+    x = _unreshaped(f.x, m)
+    require(x is not f.x and f.type.rank == 2 and x.type.rank in _PORTABLE_RANKS)
+    return replace(f, x=x, keep_num_dims=False)
+
+
+@rule(exact=True)
+def drop_reshape_after_dense(op: Reshaping, m: Match) -> Value:
+    """reshape(dense(x))  ⇒  dense(x)
+
+    Where the result is a matrix, or has the leading axes of x or of what x was reshaped from.
+    """
+    return _giving(op, m.absorb(op.x, FullyConnected, activation=True), m)
+
+
+@rule
+def conv_to_dense(op: Reshaping, m: Match) -> Value:
+    """reshape(W∗x)  ⇒  dense(x, W)
+
+    For a convolution whose one window is the whole image, or a 1×1 one between two reshapes.
+    """
+    conv = m.absorb(op.x, Conv2D, activation=True)
+    is_whole_image = conv.x.type.shape[1:3] == conv.kernel and conv.type.shape[1:3] == (1, 1)
+    require(is_whole_image or (_is_pointwise(conv) and m.peek(conv.x, Reshaping)))
+    require(conv.x.type.shape[3] == conv.weights.type.shape[3] and not conv.is_padded and not conv.is_hybrid)
+    w, b = parameters(conv)
+    dense = FullyConnected(conv.x, w.reshaped((conv.out_channels, -1)), Const(b), conv.activation)
+    result = _giving(op, replace(dense, quantized_bias_type=conv.quantized_bias_type), m)
+    require(not (w.type.quant and w.type.quant.per_channel), "older runtimes have no per-channel dense layer")
+    return result
+
+
+@rule
+def absorb_transpose_before_dense(f: FullyConnected, m: Match) -> Value:
+    """dense(flatten(transpose(x)), W)  ⇒  dense(x, W with its columns permuted)"""
+    transpose = m.through(_unreshaped(f.x, m), Transpose)
+    depth = f.weights.type.shape[1]
+    shape, permutation = _within_rows(transpose, transpose.type.shape, depth)
+    columns = _order(shape, inverse(permutation))
+    x = transpose.x if transpose.x.type.rank in _PORTABLE_RANKS else reshape(transpose.x, (DYNAMIC, depth))
+    dense = replace(f, x=x, weights=constant(f.weights).rearranged(lambda w: w[:, columns]), keep_num_dims=False)
+    m.exact = sums_exactly(f)
+    return dense if f.type.rank == 2 else reshape(dense.typed(dense.type.with_quant(f.type.quant)), f.type.shape)
+
+
+@rule
+def absorb_transpose_after_dense(op: Transpose, m: Match) -> Value:
+    """transpose(reshape(dense(x, W)))  ⇒  reshape(dense(x, W with its rows permuted))"""
+    require((reshaping := m.peek(op.x, Reshaping)) and m.peek(reshaping.x, FullyConnected))
+    f = m.absorb(m.absorb(op.x, Reshaping).x, FullyConnected, activation=True)
+    rows = _order(*_within_rows(op, op.x.type.shape, f.out_channels))
+    m.exact = sums_exactly(f)
+    return reshape(with_outputs(f, lambda array: array[rows]).typed(f.type), op.type.shape)
+
+
+@rule
+def fuse_parallel_dense(op: Add | Sub, m: Match) -> Value:
+    """dense(x, W₁) + dense(x, W₂)  ⇒  dense(x, W₁ + W₂)"""
+    f, g = m.peek(op.a, FullyConnected), m.peek(op.b, FullyConnected)
+    require(f is not None and g is not None and f.x is g.x)
+    f, g = m.absorb(op.a, FullyConnected), m.absorb(op.b, FullyConnected)
+    (w1, b1), (w2, b2) = parameters(f), parameters(g)
+    require(f.type.shape == g.type.shape and w1.type.shape == w2.type.shape, "the sum broadcasts")
+    require(_are_stored_alike(w1, w2), "the weights are stored differently")
+    sign = 1 if isinstance(op, Add) else -1
+    return replace(f, weights=w1.with_values(w1.values + sign * w2.values, 0), bias=Const(b1 + sign * b2))
+
+
+@rule
+def merge_linear_chain(outer: FullyConnected | Conv2D, m: Match) -> Value:
+    """W₂·(W₁∗x + b₁) + b₂  ⇒  (W₂·W₁)∗x + (W₂·b₁ + b₂)
+
+    A dense layer after another, or a 1×1 convolution after any, if the product has fewer weights
+    than the two. A bottleneck has more, and stays.
+    """
+    inner = m.peek(outer.x, type(outer))
+    if inner is None or not _mixes_channels_of(outer, inner):
+        raise Decline
+    size = inner.weights.type.size
+    require(size // inner.out_channels * outer.out_channels <= size and m.is_private(outer.x))
+    require(inner.activation is Activation.NONE and not inner.is_hybrid and not outer.is_hybrid)
+    inner = m.absorb(outer.x, type(outer))
+    (w1, b1), (w2, b2) = parameters(inner), parameters(outer)
+    require(_are_stored_alike(w1, w2), "the weights are stored differently")
+    mix = w2.values.reshape(outer.out_channels, -1)
+    merged = replace(inner, weights=w1.with_values(np.tensordot(mix, w1.values, 1), 0), bias=Const(mix @ b1 + b2))
+    if isinstance(merged, FullyConnected):
+        return replace(merged, keep_num_dims=outer.type.rank != 2)
+    return merged
+
+
+def _unreshaped(value: Value, m: Match) -> Value:
+    if m.peek(value, Reshaping) is None:
+        return value
+    reshaping = m.through(value, Reshaping)
+    size_arithmetic(reshaping.inputs[1:], m)
+    return reshaping.x
+
+
+def _giving(op: Reshaping, f: FullyConnected, m: Match) -> Value:
+    """`f` with the result shape of `op`."""
+    *leading, units = op.type.shape or (0,)
+    require(units == f.out_channels and leading.count(DYNAMIC) <= 1)
+    size_arithmetic(op.inputs[1:], m)
+    is_matrix, rows = len(leading) == 1, (*leading, f.weights.type.shape[1])
+    for x in (_unreshaped(f.x, m), f.x):
+        if x.type.rank in _PORTABLE_RANKS and (is_matrix or x.type.shape == rows):
+            return replace(f, x=x, keep_num_dims=not is_matrix).typed(op.type)
+    raise Decline
+
+
+def _within_rows(op: Transpose, shape: Shape, length: int) -> tuple[Shape, Permutation]:
+    """The last axes of `shape` that make a row of this length, and what `op` does to them. It must do no more."""
+    for first in range(len(shape)):
+        if DYNAMIC not in shape[first:] and math.prod(shape[first:]) == length:
+            require(op.permutation[:first] == identity(first))
+            return shape[first:], tuple(axis - first for axis in op.permutation[first:])
+    raise Decline
+
+
+def _order(shape: Shape, permutation: Permutation) -> Array:
+    """Where each element of a transposed row came from."""
+    return np.arange(math.prod(shape)).reshape(shape).transpose(permutation).ravel()
+
+
+def _is_pointwise(conv: Conv2D) -> bool:
+    return conv.kernel == conv.stride == (1, 1)
+
+
+def _mixes_channels_of(outer: Linear, inner: Linear) -> bool:
+    if outer.weights.type.shape[-1] != inner.out_channels or inner.out_channels < 1:
+        return False
+    return not isinstance(inner, Conv2D) or (isinstance(outer, Conv2D) and _is_pointwise(outer) and inner.groups == 1)
+
+
+def _are_stored_alike(a: Const, b: Const) -> bool:
+    return a.storage.type.dtype is b.storage.type.dtype and a.type.dtype is b.type.dtype

@@ -1,0 +1,68 @@
+"""Dilated convolutions that TensorFlow has spelled out."""
+
+from dataclasses import replace
+
+from circlefuse.ir import DYNAMIC, Decline, Value, integers, require
+from circlefuse.ops import (
+    BatchToSpace,
+    Convolution,
+    ExpandDims,
+    Padding,
+    Pair,
+    Reshape,
+    Reshaping,
+    SpaceToBatch,
+    Squeeze,
+    vector,
+)
+from circlefuse.rewrite import Match, rule
+from circlefuse.rules.layout.padding import padded, pads_as_same
+from circlefuse.rules.layout.sizes import fixed_difference
+from circlefuse.rules.layout.weights import sums_exactly
+
+
+@rule
+def fuse_dilated_conv(op: BatchToSpace, m: Match) -> Value:
+    """batch_to_space(W∗space_to_batch(x))  ⇒  W∗x, dilated
+
+    In one dimension or two, and also where the paddings are computed from a dynamic size.
+    """
+    squeeze = m.absorb(op.x, Reshaping) if op.type.rank == 3 else None
+    conv = m.absorb((squeeze or op).x, Convolution, activation=True)
+    expand = m.absorb(conv.x, Reshaping) if squeeze else None
+    spread = m.absorb((expand or conv).x, SpaceToBatch)
+    blocks = integers(spread.block_shape)
+    require(blocks == integers(op.block_shape), "the block shapes differ")
+    require(conv.stride == (1, 1), f"{conv.name} has a stride")
+    require(len(blocks) == op.type.rank - 2 == spread.type.rank - 2)
+    spare = _spare_axis(conv, expand, squeeze) if expand and squeeze else None
+    axes = [axis for axis in (0, 1) if axis + 1 != spare]
+
+    dilation, amounts = list(conv.dilation), list[Pair]()
+    uncropped = fixed_difference(spread.paddings, op.crops, m).tolist()
+    for axis, block, (before, after) in zip(axes, blocks, uncropped, strict=True):
+        own_before, own_after = conv.windows[axis].pads
+        dilation[axis] *= block
+        amounts.append((before + own_before * block, after + own_after * block))
+    require(min(map(min, amounts)) >= 0, "more is cropped than was padded")
+
+    def dilated(x: Value, padding: Padding) -> Convolution:
+        image = x if spare is None else ExpandDims(x, vector((spare,)))
+        return replace(conv, x=image, padding=padding, dilation=(dilation[0], dilation[1]))
+
+    result = dilated(spread.x, Padding.SAME)
+    if not all(pads_as_same(result.windows[axis], pair) for axis, pair in zip(axes, amounts, strict=True)):
+        result = dilated(padded(spread.x, [(0, 0), *amounts, (0, 0)]), Padding.VALID)
+    m.exact = sums_exactly(conv)
+    result = result.typed(result.type.with_quant(conv.type.quant))
+    return result if spare is None else Squeeze(result, (spare,))
+
+
+def _spare_axis(conv: Convolution, expand: Reshaping, squeeze: Reshaping) -> int:
+    """The axis of size 1 that lets a convolution in two dimensions do one in one."""
+    require(not any(isinstance(op, Reshape) and op.type.shape.count(DYNAMIC) > 1 for op in (expand, squeeze)))
+    for axis in (1, 2):
+        pairs = (expand.x.type.shape, conv.x.type.shape), (squeeze.type.shape, conv.type.shape)
+        if conv.kernel[axis - 1] == 1 and all((*line[:axis], 1, *line[axis:]) == image for line, image in pairs):
+            return axis
+    raise Decline

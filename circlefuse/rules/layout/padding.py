@@ -1,0 +1,116 @@
+"""PAD ops that do nothing, follow one another, or that a convolution or pool can do by itself."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from circlefuse.ir import DYNAMIC, Const, Quantization, Value, constant, require
+from circlefuse.ops import Conv2D, Convolution, MaxPool2D, Pad, Padded, Padding, PadV2, Pair, Window
+from circlefuse.ops.ranges import value_range
+from circlefuse.rewrite import Match, rule
+from circlefuse.rules.layout.weights import sums_exactly
+from circlefuse.rules.views import parameters
+
+_NONE = (0, 0)
+_FILLING: tuple[type[Padded], ...] = (Pad, PadV2)
+
+
+@rule(exact=True)
+def remove_empty_pad(op: Padded, m: Match) -> Value:
+    """pad(x, 0)  ⇒  x"""
+    require(all(pair == _NONE for pair in op.amounts))
+    return op.x
+
+
+@rule(exact=True)
+def merge_pads(op: Pad | PadV2, m: Match) -> Value:
+    """pad(pad(x, p), q)  ⇒  pad(x, p + q)"""
+    inner = m.through(op.x, _FILLING)
+    require(_fill(inner) == _fill(op), "the pads fill with different values")
+    return replace(op, x=inner.x, paddings=paddings(np.add(inner.amounts, op.amounts).tolist()))
+
+
+@rule(exact=True)
+def pad_into_same(op: Convolution | MaxPool2D, m: Match) -> Value:
+    """conv_valid(pad(x))  ⇒  conv_same(x)
+
+    Only where every window covers the same pixels, at every size if the size is dynamic. A max pool
+    ignores its padding, so there the fill must not exceed any input.
+    """
+    pad = m.through(op.x, _FILLING)
+    batch, rows, columns, channels = pad.amounts
+    require(batch == channels == _NONE and not op.is_padded)
+    if isinstance(op, MaxPool2D):
+        require(_fill(pad) <= value_range(pad.x, m.graph)[0], f"the fill of {pad.name} could be a maximum")
+    else:
+        require(_fill(pad) == 0, f"{pad.name} does not fill with zeros")
+    same = replace(op, x=pad.x, padding=Padding.SAME)
+    require(all(map(pads_as_same, same.windows, (rows, columns))), "SAME padding would give other windows")
+    return same
+
+
+@rule
+def drop_padded_channels(conv: Conv2D, m: Match) -> Value:
+    """W∗pad(x), along the channels  ⇒  W′∗x
+
+    W′ lacks the weights that met only zeros.
+    """
+    pad = m.through(conv.x, Pad)
+    *others, (before, after) = pad.amounts
+    depth = conv.weights.type.shape[3]
+    require(before + after and conv.x.type.shape[3] == depth > before + after)
+    m.exact = sums_exactly(conv)
+    x = padded(pad.x, [*others, _NONE])
+    return replace(conv, x=x, weights=constant(conv.weights).rearranged(lambda w: w[..., before : depth - after]))
+
+
+@rule
+def widen_conv_for_pad(pad: Pad, m: Match) -> Value:
+    """pad(W∗x), along the channels  ⇒  W′∗x
+
+    W′ has filters of zeros, which pays when they are few and small.
+    """
+    *others, added = pad.amounts
+    require(all(pair == _NONE for pair in others))
+    conv = m.absorb(pad.x, Conv2D, activation=True)
+    require(conv.groups == 1 and not conv.is_hybrid)
+    w, b = parameters(conv)
+    m.exact = sums_exactly(conv)
+    return replace(conv, weights=_with_zero_filters(w, added), bias=Const(np.pad(b, added))).typed(pad.type)
+
+
+def paddings(amounts: Sequence[Pair]) -> Const:
+    return Const(np.array(amounts, np.int32))
+
+
+def padded(x: Value, amounts: Sequence[Pair]) -> Value:
+    return Pad(x, paddings(amounts)) if np.any(amounts) else x
+
+
+def pads_as_same(window: Window, amounts: Pair) -> bool:
+    """Whether a VALID window over the input padded by these amounts is this SAME one."""
+    # SAME padding repeats with the stride, so one size of each remainder stands for all.
+    sizes = range(window.span, window.span + window.stride) if window.size == DYNAMIC else [window.size]
+    for size in sizes:
+        same = window._replace(size=size, padding=Padding.SAME)
+        valid = window._replace(size=size + sum(amounts), padding=Padding.VALID)
+        if same.pads[0] != amounts[0] or same.output_size != valid.output_size:
+            return False
+    return True
+
+
+def _fill(pad: Padded) -> float:
+    return float(constant(pad.fill).rounded_values.item()) if isinstance(pad, PadV2) else 0.0
+
+
+def _with_zero_filters(weights: Const, added: Pair) -> Const:
+    if weights.source is not None:
+        return _with_zero_filters(weights.storage, added).decoded()
+    quant, zero = weights.type.quant, 0
+    if quant is not None and quant.per_channel:
+        require(quant.axis == 0 and not any(quant.zero_points))
+        quant = Quantization.of(np.pad(quant.scales, added, mode="edge"))
+    elif quant is not None:
+        zero = quant.zero_point
+    return Const.from_raw(np.pad(weights.raw, [added, _NONE, _NONE, _NONE], constant_values=zero), quant)

@@ -1,0 +1,32 @@
+"""What the rules of this family do to a linear op's parameters."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from circlefuse.ir import Array, Const, TensorType, Value, constant
+from circlefuse.ops import Activation, BatchMatMul, Linear, TransposeConv, clamp
+from circlefuse.rules.views import Affine, parameters
+
+
+def sums_exactly(f: Linear | BatchMatMul) -> bool:
+    """Integer sums do not depend on their order. Float sums do, and the order follows the shapes."""
+    return f.type.quant is not None
+
+
+def with_outputs(f: Linear, select: Callable[[Array], Array]) -> Linear:
+    """`f` with its output channels picked or reordered by a function of an array's first axis."""
+    weights = constant(f.weights).rearranged(select)
+    bias = None if f.bias is None else constant(f.bias).rearranged(lambda array: select(array.ravel()))
+    return replace(f, weights=weights, bias=bias)
+
+
+def folded(f: Linear, chain: Affine) -> Linear:
+    w, b = parameters(f)
+    return replace(f, weights=w.scaled(chain.scale, f.out_axis), bias=Const(b * chain.scale + chain.shift))
+
+
+def clamped(f: Linear, activation: Activation, type: TensorType) -> Value:
+    """`f`, which has no activation, with this one and this result type."""
+    if isinstance(f, TransposeConv):  # few runtimes fuse its activation; `fuse_activation` asks the target
+        return clamp(f.typed(type), activation)
+    return replace(f, activation=activation).typed(type)
