@@ -5,11 +5,11 @@ from typing import TypeVar
 
 from circlefuse.errors import ModelError
 from circlefuse.formats import metadata, recognize
+from circlefuse.formats.calls import check_calls
 from circlefuse.formats.decoder import Decoder
 from circlefuse.formats.dialect import CIRCLE, Dialect
 from circlefuse.formats.options import typed_op
 from circlefuse.formats.origin_tables import adopt_origins
-from circlefuse.formats.subgraphs import require_bounded_calls
 from circlefuse.formats.tail import read_tail
 from circlefuse.formats.tensors import COMPANION_FIELDS, details_of, read_tensor, require_whole
 from circlefuse.formats.wire import Outside, Union
@@ -76,7 +76,7 @@ class _Reader:
         graphs = [graph for index in range(len(self._subgraphs)) if (graph := self._graph(index)) is not None]
         if not graphs:
             raise ModelError("the model has no subgraph")
-        require_bounded_calls(graphs)
+        check_calls(graphs)
         signatures = [_read_signature(signature, graphs) for signature in wire.pop("signature_defs", ())]
         for graph in graphs:
             self._frozen += [f"it is not in execution order: {fault}" for fault in order_faults(graph)][:1]

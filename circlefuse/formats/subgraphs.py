@@ -1,11 +1,9 @@
 """The list of subgraphs, as composites come and go."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from circlefuse.formats.wire import Foreign, Union
 from circlefuse.ir import Blob, Graph, Model, Op, Wire
-from circlefuse.limits import current_limits, exceeded
 from circlefuse.ops import Composite
 
 _UNIONS = ("builtin_options", "builtin_options_2")
@@ -35,7 +33,7 @@ def without_idle_bodies(model: Model) -> Model:
         if (index := pending.pop()) not in called and 0 <= index < len(graphs):
             called.add(index)
             for op in graphs[index].nodes():
-                pending += [positions[op.body.identity]] if isinstance(op, Composite) else _indices_in(op)
+                pending += [positions[op.body.identity]] if isinstance(op, Composite) else called_by(op)
     if len(called) == len(graphs):
         return model
     moved = {old: new for new, old in enumerate(sorted(called))}
@@ -43,30 +41,12 @@ def without_idle_bodies(model: Model) -> Model:
     return replace(model, graphs=[_renumbered(graphs[index], moved) for index in moved], signatures=signatures)
 
 
-def require_bounded_calls(graphs: Sequence[Graph]) -> None:
-    """A few composites that each call the next twice unfold to more ops than any machine holds."""
-    if len(graphs) == 1:
-        return
-    limits = current_limits()
-    calls = [
-        [(op, index) for op in graph.nodes() for index in _indices_in(op) if 0 <= index < len(graphs)]
-        for graph in graphs
-    ]
-    depths: dict[int, int] = {}
-    sizes: dict[int, int] = {}
-    pending = [(index, False) for index in reversed(range(len(graphs)))]
-    while pending:
-        index, has_callees = pending.pop()
-        if has_callees:
-            depths[index] = max((1 + depths[callee] for _, callee in calls[index]), default=0)
-            sizes[index] += sum(sizes[callee] for op, callee in calls[index] if isinstance(op, Composite))
-            if depths[index] > limits.nesting:
-                raise exceeded("nesting", f"subgraphs call each other {depths[index]} deep")
-        elif index not in depths:  # a call back into a graph that is still open adds one level, and ends there
-            depths[index], sizes[index] = 0, len(graphs[index])
-            pending += [(index, True), *((callee, False) for _, callee in calls[index])]
-    if (total := sum(size for index, size in sizes.items() if graphs[index].decomposes is None)) > limits.ops:
-        raise exceeded("ops", f"the model's composites unfold to {total:,} ops")
+def called_by(op: Op) -> dict[int, str]:
+    """The subgraphs that an op read from a file calls, each with the option that names it."""
+    if not (op.has_effect or isinstance(op, Composite)):
+        return {}
+    fields = {k: v for table in _tables(op).values() for k, v in (table.fields or {}).items() if _holds_indices(k)}
+    return {i: name for name, value in fields.items() for i in (value if isinstance(value, tuple) else (value,))}
 
 
 def composite_options(op: Composite, subgraph: int) -> Union:
@@ -86,11 +66,6 @@ def _tables(op: Op) -> dict[str, Union]:
     return {name: table for name in _UNIONS if isinstance(table := (op.wire or {}).get(name), Union)}
 
 
-def _indices_in(op: Op) -> list[int]:
-    values = [v for table in _tables(op).values() for k, v in (table.fields or {}).items() if _holds_indices(k)]
-    return [index for value in values for index in (value if isinstance(value, tuple) else (value,))]
-
-
 def _renumbered(graph: Graph, moved: dict[int, int]) -> Graph:
     def renumber(fields: Wire) -> Wire:
         return fields | {
@@ -100,7 +75,7 @@ def _renumbered(graph: Graph, moved: dict[int, int]) -> Graph:
         }
 
     graph = graph.copy()
-    for op in [op for op in graph.nodes() if _indices_in(op)]:
+    for op in [op for op in graph.nodes() if called_by(op)]:
         caller = op.rewired(op.inputs, op.outputs)
         tables = {name: Union(table.table, renumber(table.fields or {})) for name, table in _tables(op).items()}
         caller.wire = (op.wire or {}) | tables

@@ -54,8 +54,8 @@ def _weight(ops: Iterable[Op], target: Target) -> tuple[int, int, int]:
 
 
 def _cost(op: Op, target: Target) -> int:
-    """A composite costs what its decomposition does, so only support and the op count decide on it."""
-    return _weight(op.body.nodes(), target)[1] if isinstance(op, Composite) else max(int(target.cost(op)), 0)
+    """A composite costs a shade less than its decomposition, so it stays wherever it is supported."""
+    return max(_weight(op.body.nodes(), target)[1] - 1 if isinstance(op, Composite) else int(target.cost(op)), 0)
 
 
 class SizeGate:

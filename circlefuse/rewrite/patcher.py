@@ -29,6 +29,7 @@ class _Patcher:
         self._float16 = stores_float16(self._matched)
         self._placer = Placer(graph.producer)
         self._new: dict[Op, Position] = {}
+        self._claimed: set[Tensor] = set()
         self._renames: dict[Tensor, Tensor] = {}
 
     def patch(self, rule: str, subgraph: int, step: int) -> Patch:
@@ -68,6 +69,7 @@ class _Patcher:
             result, is_free = as_result(value), True
         if is_free and result is not None:
             self._placer.claims[result] = tensor
+            self._claimed.add(tensor)
         return value
 
     def _can_rename(self, value: Value) -> bool:
@@ -108,11 +110,11 @@ class _Patcher:
 
     def _redirect(self, tensor: Tensor, result: Tensor) -> None:
         if result is tensor:
-            require(tensor in self._placer.claims.values())  # else the rule gave back what it was given
+            require(tensor in self._claimed)  # else the rule gave back what it was given
         elif tensor in self._graph.exposed:
             self._renames[result] = tensor
         else:
-            if self._graph.producer(result) is not None or result.is_variable:
+            if result not in self._claimed and (self._graph.producer(result) is not None or result.is_variable):
                 self._require_available(result, self._graph.position(self._owners[tensor]))
             self._renames[tensor] = result
 

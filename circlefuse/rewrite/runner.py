@@ -33,6 +33,8 @@ class Settings:
     gates: Sequence[Gate] = ()
     """Run after the engine's own, on patches that would otherwise be applied."""
     on_rewrite: Callable[[Patch], None] | None = None
+    judge: Callable[[Patch, Target], None] = require_gain
+    """Declines what is not worth doing. Another judge must see to it, as this one does, that rewriting ends."""
 
 
 def rewrite(source: Model, settings: Settings) -> tuple[Model, Journal]:
@@ -142,7 +144,7 @@ class _Runner:
             results[output] = with_activation(results[output], activation_of(root), output.type, settings.target)
         patch = make_patch(rule.name, self._index, len(self._journal.patches), m, results)
         require_sound_quantization(patch)
-        require_gain(patch, settings.target)
+        settings.judge(patch, settings.target)
         self._size_gate(patch)
         self._rounding_gate(patch)
         for gate in settings.gates:

@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from circlefuse.errors import UsageError
-from circlefuse.ir import STRING, Array, Model, Tensor
+from circlefuse.ir import DYNAMIC, STRING, Array, Model, Tensor
 from circlefuse.ir.encoding import quantize
 from circlefuse.ir.types import may_be_equal
 from circlefuse.verify.probes import require_room
@@ -23,7 +23,10 @@ def sample_calls(model: Model, samples: Samples) -> list[Call]:
     arrays = load_samples(samples)
     require_room(model)
     inputs = model.graphs[0].inputs
-    columns = [_fitted(arrays[key], key, tensor) for key, tensor in zip(_keys(model, arrays), inputs, strict=True)]
+    pairs = list(zip(_keys(model, arrays), inputs, strict=True))
+    # One batch run twice would give the same outputs twice, which proves nothing.
+    is_batched = len({arrays[key].shape[:1] for key, _ in pairs}) == 1 and all(map(_has_dynamic_batch, inputs))
+    columns = [_fitted(arrays[key], key, tensor, is_batched) for key, tensor in pairs]
     count = max(map(len, columns), default=1)
     if any(len(column) not in (1, count) for column in columns):
         raise UsageError("the inputs have different numbers of samples")
@@ -66,10 +69,16 @@ def _keys(model: Model, arrays: Mapping[str, Array]) -> list[str]:
     return [key for key in keys if key is not None]
 
 
-def _fitted(array: Array, key: str, tensor: Tensor) -> Sequence[Array]:
+def _has_dynamic_batch(tensor: Tensor) -> bool:
+    return tensor.type.rank > 1 and tensor.type.shape[0] == DYNAMIC
+
+
+def _fitted(array: Array, key: str, tensor: Tensor, is_batched: bool) -> Sequence[Array]:
     """The samples in an array: one, a stack of them, or either without its batch axis."""
     type, shape = tensor.type, tensor.type.shape
-    for stack in (array[None], array, array[None, None], array[:, None] if array.ndim else array):
+    one_by_one = array[:, None] if array.ndim else array
+    stacks = [array[None], array, array[None, None], one_by_one]
+    for stack in [one_by_one, *stacks] if is_batched else stacks:
         if stack.ndim and len(stack) and may_be_equal(stack.shape[1:], shape):
             return [np.array(sample, order="C") for sample in _converted(stack, key, tensor)]
     raise UsageError(f"the samples {key!r} have shape {list(array.shape)}, and the input {tensor.name!r} is {type}")
