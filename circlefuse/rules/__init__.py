@@ -23,7 +23,7 @@ PIPELINE = Pipeline(
         Stage("fold forward", (forward_folding.fold_affine_forward,)),
         # Later, since it may take only the scale of a batch norm that could have gone forward whole.
         Stage("fold backward", (batch_norm.fold_affine_backward,), backward=True),
-        Stage("composites", (composites.fuse_residual_conv,), backward=True),
+        Stage("composites", (composites.fuse_resnet_unit, composites.fuse_residual_conv), backward=True),
         # Last, so that these cannot take an affine that could have vanished.
         Stage(
             "lower",

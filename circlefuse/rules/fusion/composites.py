@@ -1,14 +1,16 @@
 """Residual blocks as one op, for back ends that have such a kernel. schema/composites.md specifies the ops."""
 
 from collections.abc import Mapping, Sequence
+from typing import Annotated
 
 from flatbuffers import flexbuffers
 
 from circlefuse.ir import Const, Decode, Graph, Op, Tensor, Value, require
 from circlefuse.ir.build import build_graph
-from circlefuse.ops import Add, Composite, Conv2D
+from circlefuse.ops import Add, Composite, Conv2D, Mul, Relu
 from circlefuse.ops.composite import OWN_PREFIX
 from circlefuse.rewrite import Match, Replacement, rule
+from circlefuse.rewrite.patterns import either, one_of, pattern, where
 
 COMPOSITE_VERSION = 1
 
@@ -29,6 +31,80 @@ def fuse_residual_conv(add: Add, m: Match) -> Value:
     require(conv.type.shape == residual.type.shape, "the sum broadcasts")
     attributes = {**geometry(conv), "activation": add.activation.name}
     return outlined("residual_conv", attributes, [conv.x, residual], m)
+
+
+UnitConv = Annotated[
+    Conv2D,
+    where(lambda conv: conv.kernel == (1, 1)),
+    where(lambda conv: conv.out_channels % 32 == 0, "the output channels are not a multiple of 32"),
+    where(lambda conv: conv.x.type.shape[3] % 8 == 0, "the input channels are not a multiple of 8"),
+]
+
+
+def batch_norm(y: Value, gamma: Value | None, beta: Value | None) -> Value:
+    """Whatever part of a batch norm has not been folded into the convolution."""
+    assert gamma is not None
+    assert beta is not None
+    scaled = either(Mul(y, gamma), y)
+    return either(Add(scaled, beta), scaled)
+
+
+@pattern
+def plain_unit(conv: UnitConv, gamma: Const | None, beta: Const | None) -> Value:
+    return Relu(batch_norm(conv, gamma, beta))
+
+
+@pattern
+def shortcut_unit(
+    conv: UnitConv,
+    gamma: Const | None,
+    beta: Const | None,
+    shortcut: UnitConv,
+    gamma2: Const | None,
+    beta2: Const | None,
+) -> Value:
+    return Relu(Add(batch_norm(conv, gamma, beta), batch_norm(shortcut, gamma2, beta2)))
+
+
+@plain_unit.replace(exact=True, opt_in=True)
+def _fuse_plain_unit(conv: Conv2D, gamma: Const | None, beta: Const | None, m: Match) -> Value:
+    return _resnet_unit([conv], [gamma, beta], m)
+
+
+@shortcut_unit.replace(exact=True, opt_in=True)
+def _fuse_shortcut_unit(
+    conv: Conv2D,
+    gamma: Const | None,
+    beta: Const | None,
+    shortcut: Conv2D,
+    gamma2: Const | None,
+    beta2: Const | None,
+    m: Match,
+) -> Value:
+    return _resnet_unit([conv, shortcut], [gamma, beta, gamma2, beta2], m)
+
+
+fuse_resnet_unit = one_of(
+    "fuse_resnet_unit",
+    _fuse_shortcut_unit,
+    _fuse_plain_unit,
+    doc="""relu(bn(W₁∗x) [+ bn(W₂∗z)])  ⇒  circlefuse.resnet_unit(x[, z])
+
+    For 1×1 convolutions with output channels divisible by 32 and input channels by 8.
+    """,
+)
+
+
+def _resnet_unit(convs: Sequence[Conv2D], norms: Sequence[Const | None], m: Match) -> Value:
+    result = m.root.type
+    require(not m.graph.decomposes)
+    require(all(conv.type.shape == result.shape for conv in convs), "the sum broadcasts")
+    is_per_channel = all(norm is None or norm.type.size in (1, *norm.type.shape[-1:]) for norm in norms)
+    require(is_per_channel, "a constant is not per channel")
+    attributes = {"has_shortcut": len(convs) == 2, **geometry(convs[0])}
+    if len(convs) == 2:
+        attributes |= geometry(convs[1], "shortcut_")
+    return outlined("resnet_unit", attributes, [conv.x for conv in convs], m)
 
 
 @rule(exact=True)
@@ -60,7 +136,7 @@ def outlined(name: str, attributes: Attributes, operands: Sequence[Value], m: Ma
 
     Weights stay inside it: passed as operands, they would keep XNNPACK from taking the convolution.
     """
-    ops = [*sorted(m.absorbed, key=m.graph.position), m.root]
+    ops = [*sorted(set(m.absorbed), key=m.graph.position), m.root]
     inputs = [Tensor(operand.type, f"{m.root.name}/input") for operand in operands]
     bound = dict(zip(operands, inputs, strict=True))
     values = _cloned(ops, bound)

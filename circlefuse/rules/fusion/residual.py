@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlefuse.ir import DYNAMIC, Array, Const, Decline, Quantization, Value, require
+from circlefuse.ir.encoding import require_faithful
 from circlefuse.ops import Add, Concatenation, Conv2D, Convolution, Quantize, Sub
 from circlefuse.ops.window import Window
 from circlefuse.rewrite import Match, rule
@@ -115,6 +116,9 @@ def _merged(conv: Convolution, branches: list[_Branch]) -> Value:
         first = group * width % filter.shape[3]
         filter[np.ix_(channels, rows, columns, np.arange(first, first + width))] += guest.filter[channels]
     weights = parameters(conv)[0].with_values(filter.swapaxes(0, conv.out_axis), conv.out_axis)
+    if (stored := weights.storage.type).quant is not None:  # a strong shortcut must not drown a faint filter
+        error = weights.rounded_values.swapaxes(0, conv.out_axis) - filter
+        require_faithful(host.filter, host.filter + error, stored.dtype, 0)
     return replace(conv, weights=weights, bias=Const(host.bias + guest.bias))
 
 
