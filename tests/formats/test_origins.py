@@ -1,0 +1,107 @@
+import json
+import struct
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+import circlefuse
+from circlefuse.ops import Add, Conv2D, Mul, Relu, Tanh
+from circlefuse.testing import model_of, randn, tensor
+from tests.formats import bindings as b
+
+ROOT = Path(__file__).parents[2]
+SCHEMA = json.loads((ROOT / "schema" / "trace.schema.json").read_text())
+
+
+def numbers(*values):
+    return struct.pack(f"<{len(values)}I", *values)
+
+
+def source_table(**names):
+    return numbers(len(names)) + b"".join(numbers(id, len(n) + 1) + n.encode() + b"\0" for n, id in names.items())
+
+
+def indices(entry):
+    return [source["index"] for source in entry["sources"]]
+
+
+def block():
+    y = Conv2D(tensor(1, 4, 4, 2), randn(2, 1, 1, 2), randn(2))
+    return model_of(Tanh(Relu(Add(Mul(y, randn(2)), randn(2)))))
+
+
+def test_a_trace_names_the_sources_and_rules_of_each_op():
+    trace = circlefuse.optimize(block(), verify=False).trace()
+    jsonschema.validate(trace, SCHEMA)
+    conv, tanh = trace["ops"]
+    assert [source["type"] for source in conv["sources"]] == ["CONV_2D", "MUL", "ADD", "RELU"]
+    assert set(conv["rules"]) == {"fold_affine", "fuse_activation"}
+    assert (indices(tanh), tanh["rules"]) == ([4], [])
+
+
+def test_an_eliminated_op_is_recorded_with_its_rule():
+    model = b.small_model()
+    model.subgraphs[0].outputs = [3]
+    result = circlefuse.optimize(b.pack(model), embed_origin=True)
+    expected = [{"subgraph": 0, "index": 2, "type": "TANH", "name": "y", "rule": "remove_dead_code"}]
+    assert result.trace()["eliminated"] == expected
+    assert circlefuse.trace(circlefuse.to_bytes(result.model))["eliminated"] == expected
+
+
+@pytest.mark.parametrize("format", ["tflite", "circle"])
+def test_after_two_runs_origins_still_point_at_the_first_model(format):
+    first = circlefuse.optimize(block(), only=["fuse_activation"], embed_origin=True, verify=False)
+    second = circlefuse.optimize(circlefuse.to_bytes(first.model, format=format), verify=False)
+    data = circlefuse.to_bytes(second.model)
+    conv, _ = circlefuse.trace(data)["ops"]
+    assert (indices(conv), conv["rules"]) == ([0, 1, 2, 3], ["fuse_activation", "fold_affine"])
+    tables = b.metadata_of(data)
+    assert tables["ONE_op_table"] == numbers(2, *(0, 4, 0, 1, 2, 3), *(1, 1, 4))
+    assert tables["ONE_source_table"] == source_table(conv_2d_0=0, mul_1=1, add_2=2, relu_3=3, tanh_4=4)
+
+
+def test_tables_from_one_are_composed():
+    model = b.small_model()
+    b.add_metadata(model, "ONE_source_table", source_table(a=10, b=11, c=20, d=30))
+    b.add_metadata(model, "ONE_op_table", numbers(3, *(0, 2, 10, 11), *(1, 1, 20), *(2, 1, 30)))
+    tables = b.metadata_of(circlefuse.to_bytes(circlefuse.optimize(b.pack(model)).model))
+    assert tables == {
+        "ONE_source_table": source_table(a=10, b=11, c=20, d=30),
+        "ONE_op_table": numbers(2, *(0, 3, 10, 11, 20), *(1, 1, 30)),
+    }
+
+
+def test_an_empty_op_table_means_that_the_link_to_its_sources_is_unknown():
+    model = b.small_model()
+    b.add_metadata(model, "ONE_source_table", source_table(a=0, b=1, c=2))
+    b.add_metadata(model, "ONE_op_table", numbers(0))
+    result = circlefuse.optimize(b.pack(model), embed_origin=True)
+    assert b.metadata_of(circlefuse.to_bytes(result.model))["ONE_op_table"] == numbers(0)
+    assert [source["name"] for source in result.trace()["ops"][0]["sources"]] == ["sum", "relu"]
+
+
+def test_other_subgraphs_have_origins_too():
+    result = circlefuse.optimize(ROOT / "testdata" / "stateful.tflite", embed_origin=True)
+    trace = circlefuse.trace(circlefuse.to_bytes(result.model))
+    assert trace == result.trace()
+    assert len({source["subgraph"] for op in trace["ops"] for source in op["sources"]}) > 1
+
+
+def test_our_table_is_ignored_once_another_tool_has_changed_the_graph():
+    model = b.unpack(circlefuse.to_bytes(circlefuse.optimize(b.pack(b.small_model()), embed_origin=True).model))
+    model.subgraphs[0].tensors[-1].name = "renamed"
+    assert [op["rules"] for op in circlefuse.trace(b.pack(model))["ops"]] == [[], []]
+
+
+def test_a_trace_of_version_1_opens():
+    source = {"subgraph": 0, "index": 3, "type": "MUL", "name": "a"}
+    stored = {
+        "format": "circlefuse-trace",
+        "version": 1,
+        "ops": [{"subgraph": 0, "index": 0, "type": "CONV_2D", "name": "a", "sources": [source], "rules": ["r"]}],
+        "eliminated": [{**source, "index": 4, "rule": "remove_dead_code"}],
+    }
+    assert circlefuse.trace(json.dumps(stored).encode()) == stored
+    with pytest.raises(circlefuse.ModelError, match="version 2"):
+        circlefuse.trace(json.dumps({**stored, "version": 2}).encode())
