@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from circlefuse.api.converting import convert
 from circlefuse.api.files import ModelLike, load
 from circlefuse.api.result import Result
 from circlefuse.api.settings import Names, all_rules, settings_for
@@ -22,6 +23,7 @@ from circlefuse.verify.worker import Worker
 def optimize(
     model: ModelLike,
     *,
+    precision: str | None = None,
     target: str | Target = "portable",
     requantize: bool = False,
     only: Names = (),
@@ -36,13 +38,30 @@ def optimize(
     runtimes: Iterable[Runtime] = (),
     progress: Callable[[str], None] | None = None,
 ) -> Result:
-    """Rewrite a model until no rule applies, and check the result against it."""
+    """Rewrite a model until no rule applies, and check the result against it.
+
+    A Keras file or a SavedModel folder is first converted to `precision`, float32 unless given.
+    """
     settings = replace(
         settings_for(all_rules(rules), target, requantize, only, skip, enable),
         max_rewrites=max_rewrites,
         on_rewrite=progress and (lambda patch: progress(f"{patch.rule} on {patch.root.name}")),
     )
-    source = load(model)
+    converted = convert(model, precision, inputs, verify)
+    source, samples = (load(model), inputs) if converted is None else (converted.model, converted.samples)
+    result = _optimize(source, settings, embed_origin, verify, verify_each, samples, runtimes)
+    return result if converted is None else converted.checked(result)
+
+
+def _optimize(
+    source: Model,
+    settings: Settings,
+    embed_origin: bool,
+    verify: bool,
+    verify_each: bool,
+    inputs: Samples | None,
+    runtimes: Iterable[Runtime],
+) -> Result:
     verification = Verification() if verify else None
     if source.frozen is not None:
         note = f"The model was left as it is, since {source.frozen}."

@@ -12,6 +12,13 @@ def optimize(
     report: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Also write a report.")] = None,
     trace: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Also write each op's origin.")] = None,
     embed_origin: Annotated[bool, typer.Option("--embed-origin", help="Keep the origins in the model.")] = False,
+    precision: Annotated[
+        str | None,
+        typer.Option(
+            metavar="float32|float16|dynamic|int8",
+            help="What to convert a Keras file or a SavedModel to. int8 is calibrated on --inputs.",
+        ),
+    ] = None,
     target: options.Target = "portable",
     requantize: options.Requantize = False,
     only: options.Only = None,
@@ -33,6 +40,7 @@ def optimize(
     with console.working(f"Optimizing {model.name}") as progress:
         result = api.optimize(
             model,
+            precision=precision,
             target=target,
             requantize=requantize,
             only=options.names(only),
