@@ -1,5 +1,6 @@
 """The public functions. `circlefuse` itself exports them."""
 
+from circlefuse.api.batch import Outcome, optimize_many
 from circlefuse.api.comparing import compare
 from circlefuse.api.explaining import explain
 from circlefuse.api.files import load, save, to_bytes
@@ -7,6 +8,7 @@ from circlefuse.api.optimizing import optimize
 from circlefuse.api.result import Result
 from circlefuse.api.tracing import trace
 from circlefuse.ir import Model
+from circlefuse.limits import limited
 from circlefuse.rewrite import Declined
 from circlefuse.verify.outcome import Check, Verification
 
@@ -14,12 +16,15 @@ __all__ = [
     "Check",
     "Declined",
     "Model",
+    "Outcome",
     "Result",
     "Verification",
     "compare",
     "explain",
+    "limited",
     "load",
     "optimize",
+    "optimize_many",
     "save",
     "to_bytes",
     "trace",

@@ -10,11 +10,12 @@ from pathlib import Path
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from circlefuse.report.terminal import plain
+from circlefuse.errors import CirclefuseError, VerificationError
+from circlefuse.report.terminal import plain, printable
 
 
 def show(items: Iterable[RenderableType]) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
+    console = Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 200)
     for item in items:
         # Lines stay whole for grep; only tables are fitted to the terminal.
         console.print(item, soft_wrap=isinstance(item, str | Text))
@@ -43,6 +44,24 @@ def working(task: str) -> Iterator[Callable[[str], None] | None]:
         return
     with console.status(plain(task)) as status:
         yield lambda step: status.update(plain(f"{task}: {step}"[: console.width - 4]))
+
+
+@contextmanager
+def counting(task: str) -> Iterator[Callable[[int, int], None]]:
+    """On a terminal, a progress bar. Gives a function that takes how many are done, and of how many."""
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        counter = bar.add_task(task, total=None)
+        yield lambda done, total: bar.update(counter, completed=done, total=total)
+
+
+def complain(error: CirclefuseError) -> int:
+    """Print an error as one line, and give its exit status."""
+    print(f"circlefuse: {printable(str(error))}", file=sys.stderr)
+    return 1 if isinstance(error, VerificationError) else 2
 
 
 def _finite(data: object) -> object:

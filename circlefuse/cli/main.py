@@ -8,8 +8,10 @@ import typer
 
 from circlefuse import __version__
 from circlefuse.cli import bench, circle2circle, convert, diff, edit, explain, inspect, optimize, rules, trace, verify
-from circlefuse.errors import CirclefuseError, VerificationError
-from circlefuse.report.terminal import printable
+from circlefuse.cli.console import complain
+from circlefuse.cli.limits import with_limits
+from circlefuse.cli.signals import stoppable
+from circlefuse.errors import CirclefuseError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
@@ -24,8 +26,10 @@ for command in (
     diff.diff,
     bench.bench,
 ):
-    app.command()(command)
-app.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True})(circle2circle.circle2circle)
+    app.command()(command if command is rules.rules else with_limits(command))
+app.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True})(
+    with_limits(circle2circle.circle2circle)
+)
 
 
 def _print_version(wanted: bool) -> None:
@@ -46,7 +50,7 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="circlefuse")
+        with stoppable():
+            app(prog_name="circlefuse")
     except CirclefuseError as error:
-        print(f"circlefuse: {printable(str(error))}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, VerificationError) else 2)
+        sys.exit(complain(error))

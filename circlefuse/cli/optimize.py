@@ -1,24 +1,47 @@
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from circlefuse.cli import console, options
+from circlefuse.errors import UsageError
+
+_OUTPUT = "Output"
+_Models = Annotated[
+    list[Path],
+    typer.Argument(
+        metavar="MODEL...", help="TFLite, Circle or Keras files, SavedModels, or folders of them.", readable=False
+    ),
+]
+_Output = Annotated[
+    str, typer.Option("--output", "-o", metavar="PATH", help="A file, whose extension picks the format, or a folder.")
+]
+_Precision = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="For Keras and SavedModels: float32, float16, dynamic, or int8 from --inputs."),
+]
+_Jobs = Annotated[int | None, typer.Option("--jobs", "-j", metavar="N", min=1, help="Models to work on at once.")]
+_Reports = Annotated[
+    list[Path] | None,
+    typer.Option("--report", metavar="FILE", help="Also write a report, .json or .html.", rich_help_panel=_OUTPUT),
+]
+_Trace = Annotated[
+    Path | None, typer.Option(metavar="FILE.json", help="Also write each op's origin.", rich_help_panel=_OUTPUT)
+]
+_EmbedOrigin = Annotated[
+    bool, typer.Option("--embed-origin", help="Keep the origins in the model.", rich_help_panel=_OUTPUT)
+]
 
 
 def optimize(
-    model: options.ModelPath,
-    output: options.Output,
-    report: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Also write a report.")] = None,
-    trace: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Also write each op's origin.")] = None,
-    embed_origin: Annotated[bool, typer.Option("--embed-origin", help="Keep the origins in the model.")] = False,
-    precision: Annotated[
-        str | None,
-        typer.Option(
-            metavar="float32|float16|dynamic|int8",
-            help="What to convert a Keras file or a SavedModel to. int8 is calibrated on --inputs.",
-        ),
-    ] = None,
+    models: _Models,
+    output: _Output,
+    precision: _Precision = None,
+    jobs: _Jobs = None,
+    reports: _Reports = None,
+    trace: _Trace = None,
+    embed_origin: _EmbedOrigin = False,
     target: options.Target = "portable",
     requantize: options.Requantize = False,
     only: options.Only = None,
@@ -30,34 +53,72 @@ def optimize(
     verify_each: options.VerifyEach = False,
     inputs: options.Inputs = None,
 ) -> None:
-    """Rewrite a model, check the result on the interpreter, and write it."""
+    """Rewrite models, check the results on the interpreter, and write them."""
+    from circlefuse.api.converting import is_framework_model
+
+    settings = {
+        "precision": precision,
+        "target": target,
+        "requantize": requantize,
+        "only": options.names(only),
+        "skip": options.names(skip),
+        "enable": options.names(enable),
+        "rules": rules or (),
+        "embed_origin": embed_origin,
+        "max_rewrites": max_rewrites,
+        "verify": verify,
+        "verify_each": verify_each,
+        "inputs": inputs,
+    }
+    views = {path: "html" if path.suffix.lower() in (".html", ".htm") else "report" for path in reports or ()}
+    views |= {trace: "trace"} if trace else {}
+    _require_apart(views, [*models, Path(output)])
+    first = models[0]
+    if len(models) > 1 or (first.is_dir() and not is_framework_model(first)) or output.endswith(("/", os.sep)):
+        _optimize_many(models, Path(output), jobs, views, settings)
+    else:
+        _optimize_one(first, Path(output), views, settings)
+
+
+def _require_apart(views: dict[Path, str], models: list[Path]) -> None:
+    for path in views:
+        if any(os.path.realpath(path) == os.path.realpath(model) for model in models):
+            raise UsageError(f"{path} is a model, and would be overwritten by a report")
+
+
+def _optimize_one(model: Path, output: Path, views: dict[Path, str], settings: dict[str, Any]) -> None:
     from circlefuse import api
     from circlefuse.formats.files import require_writable
     from circlefuse.report.text import render_report
 
-    for path in filter(None, (output, report, trace)):
+    for path in (output, *views):
         require_writable(path)
     with console.working(f"Optimizing {model.name}") as progress:
-        result = api.optimize(
-            model,
-            precision=precision,
-            target=target,
-            requantize=requantize,
-            only=options.names(only),
-            skip=options.names(skip),
-            enable=options.names(enable),
-            rules=rules or (),
-            embed_origin=embed_origin,
-            max_rewrites=max_rewrites,
-            verify=verify,
-            verify_each=verify_each,
-            inputs=inputs,
-            progress=progress,
-        )
-        data = result.report()
+        result = api.optimize(model, progress=progress, **settings)
+        report = result.report()
+        contents = {path: getattr(result, view)() for path, view in views.items()}
         api.save(result.model, output)
-    if report is not None:
-        console.write_text(report, console.as_json(data))
-    if trace is not None:
-        console.write_text(trace, console.as_json(result.trace()))
-    console.show(render_report(data))
+    for path, content in contents.items():
+        console.write_text(path, content if isinstance(content, str) else console.as_json(content))
+    console.show(render_report(report))
+
+
+def _optimize_many(
+    models: list[Path], folder: Path, jobs: int | None, views: dict[Path, str], settings: dict[str, Any]
+) -> None:
+    from circlefuse import api
+    from circlefuse.report.batch import render_batch
+
+    if set(views.values()) - {"report"}:
+        raise UsageError("a trace, node data or an HTML report is for one model; for many there is --report FILE.json")
+    with console.counting("Optimizing") as progress:
+        outcomes = api.optimize_many(models, folder, jobs=jobs, progress=progress, **settings)
+    entries = [
+        {"source": str(o.source), "output": str(o.output), "report": o.report, "error": o.error and str(o.error)}
+        for o in outcomes
+    ]
+    for path in views:
+        console.write_text(path, console.as_json({"format": "circlefuse-batch", "version": 1, "models": entries}))
+    console.show(render_batch(entries))
+    statuses = [console.complain(outcome.error) for outcome in outcomes if outcome.error]
+    raise typer.Exit(min(statuses, default=0))

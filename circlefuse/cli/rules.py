@@ -1,11 +1,13 @@
-from circlefuse.cli import console
+from circlefuse.cli import console, options
 from circlefuse.report.terminal import plain
 
 
-def rules() -> None:
+def rules(files: options.RuleFiles = None) -> None:
     """List the rules, each with its formula."""
-    from circlefuse.rules import PIPELINE
+    from circlefuse.api.settings import all_rules
 
-    labelled = [(rule.name + (" (opt-in)" if rule.opt_in else ""), rule.formula) for rule in PIPELINE.rules]
+    labelled = [
+        (rule.name + (" (opt-in)" if rule.opt_in else ""), rule.formula) for rule in all_rules(files or ()).rules
+    ]
     width = max(len(label) for label, _ in labelled)
     console.show(plain(label.ljust(width + 2), "bold") + plain(formula, "not bold") for label, formula in labelled)

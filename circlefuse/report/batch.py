@@ -1,0 +1,27 @@
+"""One summary of many runs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.console import RenderableType
+
+from circlefuse.report.terminal import plain, table
+
+_VERIFIED = {"passed": "verified", "inconclusive": "not verified", "skipped": "not verified", "unchanged": "unchanged"}
+
+
+def render_batch(entries: Sequence[Mapping[str, Any]]) -> Iterator[RenderableType]:
+    rows = table("model", "result", "ops before", "ops after", "bytes before", "bytes after", numeric=4)
+    reports = [entry["report"] for entry in entries if entry["report"]]
+    for entry in entries:
+        if report := entry["report"]:
+            figures = (f"{report[side][key]:,}" for key in ("compute_ops", "bytes") for side in ("before", "after"))
+            rows.add_row(plain(entry["source"]), _VERIFIED[report["verification"]["status"]], *figures)
+        else:
+            rows.add_row(plain(entry["source"]), plain("failed", "red"))
+    yield rows
+    yield ""
+    for entry in entries:
+        yield from (plain(f"{entry['source']}: {note}", "yellow") for note in (entry["report"] or {}).get("notes", ()))
+    removed = sum(report["before"]["compute_ops"] - report["after"]["compute_ops"] for report in reports)
+    yield plain(f"{len(reports)} of {len(entries)} models written; {removed:,} compute ops removed.")
