@@ -1,18 +1,38 @@
 """Comparing any two models."""
 
+from collections.abc import Iterable
+
 from circlefuse.api.files import ModelLike, load
+from circlefuse.targets import target_named
 from circlefuse.verify.models import Baseline
 from circlefuse.verify.outcome import Verification
+from circlefuse.verify.runtimes import Runtime
 from circlefuse.verify.samples import Samples
+from circlefuse.verify.validation import Validation, implied, requested
 from circlefuse.verify.verifier import CPU_RUNTIMES, allowed_between
 from circlefuse.verify.worker import Worker
 
 
 def compare(
-    source: ModelLike, result: ModelLike, *, inputs: Samples | None = None, requantize: bool = False
+    source: ModelLike,
+    result: ModelLike,
+    *,
+    inputs: Samples | None = None,
+    requantize: bool = False,
+    target: str = "portable",
+    runtimes: Iterable[Runtime] = (),
 ) -> Verification:
-    """Run both on the same inputs. With `requantize`, quantized outputs need only be close."""
+    """Run both on the same inputs: on the CPU, and then on `runtimes` and the target's own.
+
+    With `requantize`, quantized outputs need only be close.
+    """
     before, after = load(source), load(result)
+    further = [*requested(runtimes), *implied(target_named(target).name, before, after)]
+    allowed = allowed_between(before, after, requantize)
     with Worker() as worker:
         baseline = Baseline(before, worker, CPU_RUNTIMES, inputs)
-        return Verification(tuple(baseline.compare(after, allowed_between(before, after, requantize))))
+        verification = Verification(tuple(baseline.compare(after, allowed)))
+        for runtime in further:
+            if verification.failure is None:
+                verification = Validation(baseline, runtime).extend(verification, after, allowed)
+    return verification

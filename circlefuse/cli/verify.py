@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from circlefuse.cli import console, options
+from circlefuse.cli import console, options, runtime_options
 
 _STATUSES = {"passed": 0, "failed": 1, "inconclusive": 3}
 
@@ -14,14 +14,22 @@ def verify(
     result: Annotated[Path, typer.Argument(metavar="B", help="The model to check.", readable=False)],
     requantize: options.Requantize = False,
     inputs: options.Inputs = None,
+    target: Annotated[str, typer.Option(help="Also compare on this target's own runtime.")] = "portable",
+    delegate: runtime_options.Delegate = None,
+    delegate_option: runtime_options.DelegateOptions = None,
+    accelerator: runtime_options.Accelerator = None,
+    accelerator_option: runtime_options.AcceleratorOptions = None,
     as_json: options.Json = False,
 ) -> None:
     """Check that two models compute the same. Exits with 1 if not, and with 3 if that cannot be told."""
     from circlefuse import api
     from circlefuse.report.text import render_verification
 
+    runtimes = runtime_options.runtimes(delegate, delegate_option, accelerator, accelerator_option)
     with console.working("Comparing"):
-        verification = api.compare(source, result, inputs=inputs, requantize=requantize)
+        verification = api.compare(
+            source, result, inputs=inputs, requantize=requantize, target=target, runtimes=runtimes
+        )
     data = {"status": verification.status, **asdict(verification)}
     if as_json:
         console.show_json(data)

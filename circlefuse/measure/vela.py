@@ -1,6 +1,7 @@
 """Cycles, SRAM and CPU fallbacks on an Ethos-U, as Arm's compiler estimates them."""
 
 import csv
+import math
 import subprocess
 import sys
 import tempfile
@@ -12,10 +13,11 @@ from weakref import WeakKeyDictionary
 from circlefuse.errors import ModelError
 from circlefuse.formats import read_model
 from circlefuse.ir import Blob, Model, Source
+from circlefuse.limits import current_limits, exceeded
 from circlefuse.measure.measurement import Measurement
 from circlefuse.verify.placement import placement_in_compiled
 from circlefuse.verify.runnable import stage
-from circlefuse.verify.worker import DEFAULT_TIMEOUT, RunError, Worker
+from circlefuse.verify.worker import RunError, Worker
 
 _PARTITION = "CUSTOM:ethos-u"
 
@@ -45,12 +47,11 @@ class Vela:
         (folder / "model.tflite").symlink_to(path.resolve())  # Vela tells the format by the extension
         command = [sys.executable, "-P", "-m", "ethosu.vela", "model.tflite", "--output-dir", "."]
         command += ["--accelerator-config", self.accelerator]
+        timeout = current_limits().time if math.isfinite(current_limits().time) else None
         try:
-            done = subprocess.run(
-                command, cwd=folder, capture_output=True, errors="replace", timeout=DEFAULT_TIMEOUT, check=False
-            )
+            done = subprocess.run(command, cwd=folder, capture_output=True, errors="replace", timeout=timeout)
         except subprocess.TimeoutExpired:
-            raise RunError(f"Vela took over {DEFAULT_TIMEOUT:g} s") from None
+            raise exceeded("time", "Vela took too much time") from None
         if done.returncode:
             lines = (done.stderr.strip() or done.stdout.strip()).splitlines() or [""]
             how = f"crashed (signal {-done.returncode})" if done.returncode < 0 else "failed"

@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import RenderableType
 from rich.table import Table
 
+from circlefuse.report.measurements import render_delegation, render_tuning
 from circlefuse.report.terminal import plain, table
 
 _Data = Mapping[str, Any]
@@ -24,6 +25,9 @@ def render_report(report: _Data) -> Iterator[RenderableType]:
         yield plain(f"--requantize would allow up to {more} more {'rewrite' if more == 1 else 'rewrites'}.")
     yield from (plain(note, "yellow") for note in report["notes"])
     yield from render_verification(report["verification"])
+    if tuning := report.get("tuning"):
+        yield ""
+        yield from render_tuning(tuning)
 
 
 def render_verification(verification: _Data) -> Iterator[RenderableType]:
@@ -37,6 +41,9 @@ def render_verification(verification: _Data) -> Iterator[RenderableType]:
             f"{_WORDS[check['status']]}: {check['subject']}{where}: {check['detail']}", _STYLES[check["status"]]
         )
     yield from _single_rewrites(verification["rewrites"])
+    for delegation in verification.get("delegates", ()):
+        yield ""
+        yield from render_delegation(delegation)
 
 
 def _single_rewrites(checks: Sequence[_Data]) -> Iterator[RenderableType]:

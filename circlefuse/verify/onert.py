@@ -1,5 +1,9 @@
 """Samsung's onert, which runs Circle files as they are."""
 
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,22 +17,29 @@ if TYPE_CHECKING:
 
 class _Session:
     def __init__(self, path: str) -> None:
-        self._path = path
-        self._session = None
-
-    def run(self, call: Call) -> "list[Array]":
         from onert import infer
 
-        with native_log() as log:
-            try:
-                self._session = session = self._session or infer.session(self._path, "cpu")
-                return [output.copy() for output in session.infer(list(call.inputs.values()))]
-            except Exception as error:  # its own say no more than that something failed
-                raise RuntimeError(log().strip().rpartition(" : ")[2] or str(error)) from None
+        with tempfile.TemporaryDirectory(prefix="circlefuse-") as folder, _errors_from_log():
+            link = os.path.join(folder, "model.circle")  # onert tells the format by the extension
+            os.symlink(os.path.abspath(path), link)
+            self._session = infer.session(link, "cpu")
+
+    def run(self, call: Call) -> "list[Array]":
+        with _errors_from_log():
+            return [output.copy() for output in self._session.infer(list(call.inputs.values()))]
 
     def repeat(self) -> None:
-        assert self._session is not None
         self._session.session.run()
+
+
+@contextmanager
+def _errors_from_log() -> Iterator[None]:
+    """Its exceptions say no more than that something failed."""
+    with native_log() as log:
+        try:
+            yield
+        except Exception as error:
+            raise RuntimeError(log().strip().rpartition(" : ")[2] or str(error)) from None
 
 
 @dataclass(frozen=True)

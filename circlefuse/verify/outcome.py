@@ -1,7 +1,9 @@
 """What was checked, and what it showed."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
+
+from circlefuse.verify.placement import Placement
 
 Status: TypeAlias = Literal["passed", "failed", "inconclusive"]
 
@@ -20,11 +22,24 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Delegation:
+    """What a delegate took of the source and of the result."""
+
+    runtime: str
+    before: Placement
+    after: Placement
+
+    def to_data(self) -> dict[str, Any]:
+        return {"runtime": self.runtime, "before": self.before.to_data(), "after": self.after.to_data()}
+
+
+@dataclass(frozen=True)
 class Verification:
     model: tuple[Check, ...] = ()
     """Checks of the model as a whole."""
     rewrites: tuple[Check, ...] = ()
     """Checks of single rewrites."""
+    delegates: tuple[Delegation, ...] = ()
 
     @property
     def failure(self) -> Check | None:

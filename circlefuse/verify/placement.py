@@ -1,11 +1,11 @@
 """Which ops of a model's main graph a delegate took, and which it left to the CPU."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from circlefuse.ir import Graph, Model, Op
+    from circlefuse.ir import Model, Op
 
 _DELEGATE = "DELEGATE"
 _DECODERS = ("DEQUANTIZE", "DENSIFY")
@@ -15,6 +15,7 @@ _DECODERS = ("DEQUANTIZE", "DENSIFY")
 class Fallback:
     kind: str
     name: str
+    """Both are empty where the runtime only counts its fallbacks."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class Placement:
     delegated: int
     partitions: int
     fallbacks: tuple[Fallback, ...]
+
+    def to_data(self) -> dict[str, Any]:
+        return asdict(self) | {"fallbacks": [asdict(fallback) for fallback in self.fallbacks]}
 
 
 class Node(NamedTuple):
@@ -65,13 +69,14 @@ def _ops_inside(partition: Node, ops: Sequence[Node]) -> set[Node]:
 
 def placement_in_compiled(source: "Model", compiled: "Model", partition_kind: str) -> Placement:
     """A compiler replaces each partition with one custom op, and leaves the other ops as they are."""
-    before, after = _compute_ops(source.graphs[0]), _compute_ops(compiled.graphs[0])
+    before, after = compute_ops(source), compute_ops(compiled)
     partitions = sum(op.kind == partition_kind for op in after)
     fallbacks = tuple(Fallback(op.kind, op.name) for op in after if op.kind != partition_kind)
     return Placement(max(len(before) - len(fallbacks), 0) if partitions else 0, partitions, fallbacks)
 
 
-def _compute_ops(graph: "Graph") -> "list[Op]":
+def compute_ops(model: "Model") -> "list[Op]":
+    """Those of the main graph."""
     from circlefuse.ir import Decode  # a worker that only runs models never pays for the IR
 
-    return [op for op in graph.nodes() if not isinstance(op, Decode)]
+    return [op for op in model.graphs[0].nodes() if not isinstance(op, Decode)]

@@ -1,0 +1,99 @@
+"""What delegates took, what `bench` measured and what tuning kept, on the terminal."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.console import RenderableType
+from rich.table import Table
+
+from circlefuse.report.terminal import plain, table
+
+_Data = Mapping[str, Any]
+
+
+def render_delegation(delegation: _Data) -> Iterator[RenderableType]:
+    placements = {side: delegation[side] for side in ("before", "after")}
+    rows = table("", *placements, numeric=2)
+    _add_placements(rows, list(placements.values()))
+    yield plain(f"On {delegation['runtime']}:", "bold")
+    yield rows
+    yield from _fallbacks(placements)
+
+
+def render_bench(bench: _Data) -> Iterator[RenderableType]:
+    models = bench["models"]
+    labels = "AB"[: len(models)]
+    rows = table("", *labels, numeric=len(models))
+    if models[0]["seconds"]:
+        times = [model["seconds"] for model in models]
+        rows.add_row("median, ms", *(_milliseconds(time["median"]) for time in times), style="bold")
+        spreads = (f"{_milliseconds(t['lower_quartile'])}–{_milliseconds(t['upper_quartile'])}" for t in times)
+        rows.add_row("quartiles, ms", *spreads)
+    else:
+        rows.add_row("cycles", *(f"{model['cycles']:,}" for model in models), style="bold")
+    rows.add_row(f"{bench['memory_name']}, bytes", *(f"{model['memory']:,}" for model in models))
+    placements = {f"in {label}": m["placement"] for label, m in zip(labels, models, strict=True) if m["placement"]}
+    if placements:
+        _add_placements(rows, list(placements.values()))
+    yield plain(f"On {bench['measured_on']} ({bench['method']}):")
+    yield rows
+    yield from _fallbacks(placements)
+    if ratio := bench["ratio"]:
+        is_timed = bool(models[0]["seconds"])
+        if not is_timed and any(placement["fallbacks"] for placement in placements.values()):
+            verdict = "for the ops on the NPU alone"
+        elif ratio["low"] <= 1 <= ratio["high"]:
+            verdict = "which is within the noise" if is_timed else "which is the same"
+        else:
+            verdict = "which is faster" if ratio["value"] < 1 else "which is slower"
+        yield plain(f"B ÷ A = {_ratio(ratio)}, {verdict}", "bold")
+
+
+def render_tuning(tuning: _Data) -> Iterator[RenderableType]:
+    yield plain(f"Tuned on {tuning['measured_on']} ({tuning['method']}):")
+    if tuning["attempts"]:
+        rows = table("rules", "applied", "kept", "why", "rewrites", "time ratio", tuning["memory_name"], numeric=3)
+        for attempt in tuning["attempts"]:
+            rows.add_row(
+                plain(", ".join(attempt["rules"])),
+                attempt["mode"],
+                "yes" if attempt["kept"] else "no",
+                plain(attempt["reason"]),
+                str(attempt["rewrites"]),
+                _ratio(attempt["ratio"]) if attempt["ratio"] else "",
+                "" if attempt["memory"] is None else f"{attempt['memory']:,}",
+                style="" if attempt["kept"] else "dim",
+            )
+        yield rows
+    else:
+        yield plain("No rule whose gain is in doubt applies to this model.")
+    outcome = tuning["outcome"]
+    measured = f"result ÷ input = {_ratio(outcome['ratio'])}, " if outcome["ratio"] else ""
+    if not outcome["kept"]:
+        yield plain(f"The input was kept as it is: {measured}{outcome['reason']}", "bold yellow")
+    elif outcome["rewrites"]:
+        yield plain(f"In all: {measured}{outcome['reason']}", "bold")
+
+
+def _add_placements(rows: Table, placements: Sequence[_Data]) -> None:
+    rows.add_row("delegated ops", *(f"{placement['delegated']:,}" for placement in placements))
+    rows.add_row("partitions", *(f"{placement['partitions']:,}" for placement in placements))
+    rows.add_row("CPU fallbacks", *(f"{len(placement['fallbacks']):,}" for placement in placements))
+
+
+def _fallbacks(placements: Mapping[str, _Data]) -> Iterator[RenderableType]:
+    for where, placement in placements.items():
+        if fallbacks := placement["fallbacks"]:
+            yield plain(f"CPU fallbacks {where}:")
+            yield from (plain(f"  {op['kind']} {op['name']!r}") for op in fallbacks if op["kind"])
+            if unnamed := sum(not op["kind"] for op in fallbacks):
+                yield plain(f"  {unnamed} that the runtime does not name")
+
+
+def _ratio(ratio: _Data) -> str:
+    interval = "" if ratio["low"] == ratio["high"] else f" ({ratio['low']:.2f}–{ratio['high']:.2f})"
+    return f"{ratio['value']:.3f}{interval}"
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.0f}" if seconds >= 1 else f"{seconds * 1e3:.4g}"

@@ -1,0 +1,202 @@
+"""Comparing before and after on the runtime that a model is meant for.
+
+This follows verification on the CPU, and is kept apart from it: a delegate's rounding must not
+widen the tolerance there, and a delegate's fault must not pass for a model that magnifies rounding.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import replace
+
+from circlefuse.errors import UsageError, VerificationError
+from circlefuse.formats import finished
+from circlefuse.ir import Model
+from circlefuse.rewrite import Journal, Settings, replay
+from circlefuse.verify.micro import MICRO
+from circlefuse.verify.models import Baseline, Outputs, Trial, flat
+from circlefuse.verify.onert import ONERT
+from circlefuse.verify.outcome import Check, Delegation, Verification
+from circlefuse.verify.patches import subject_of
+from circlefuse.verify.placement import Placement
+from circlefuse.verify.runnable import stage
+from circlefuse.verify.runtimes import XNNPACK, Runtime
+from circlefuse.verify.tolerance import Tolerance
+from circlefuse.verify.verifier import Verifier, allowed_between
+from circlefuse.verify.worker import RunError
+
+_OF_TARGET: dict[str, Runtime] = {"xnnpack": XNNPACK, "tflm": MICRO, "circle": ONERT}
+
+_PLAUSIBLE = Tolerance(0.1, by_rms=True)  # further than this from the CPU's outputs is not rounding
+_HALF_PRECISION = 2e-2
+
+
+def requested(runtimes: Iterable[Runtime]) -> list[Runtime]:
+    """The user's runtimes, once each is seen to be installed."""
+    checked = list(runtimes)
+    for runtime in checked:
+        if not isinstance(runtime, Runtime):
+            raise UsageError(f"a runtime is a Delegate or an Accelerator, not {type(runtime).__name__}")
+        if runtime.extra is not None:
+            runtime.extra.require()
+    return checked
+
+
+def implied(target: str, *models: Model) -> list[Runtime]:
+    """The runtimes that a target or a file's format calls for. One that is missing is only reported."""
+    names = {target, *(model.format for model in models)}
+    return [runtime for name, runtime in _OF_TARGET.items() if name in names]
+
+
+def require_delegated(runtime: Runtime, placement: Placement | None, what: str) -> None:
+    if runtime.is_requested and (placement is None or not placement.delegated):
+        raise UsageError(f"{runtime.name} took no op of {what}, so all of it ran on the CPU and nothing was shown")
+
+
+class Validation:
+    """What the source does on one runtime, to hold results against."""
+
+    def __init__(self, baseline: Baseline, runtime: Runtime) -> None:
+        self._baseline = baseline
+        self._runtime = runtime
+        self._absence = runtime.extra and runtime.extra.absence
+        trials = [_main_calls_of(baseline.trials[0])] if runtime.is_static else baseline.trials
+        # A runtime that the baseline has run is here only to say what it delegates.
+        self._trials = [] if self._absence else [(t, self._run_source(t)) for t in trials if runtime not in t.wanted]
+        if runtime.is_requested:
+            self._require_usable()
+        self._before = None if self._absence else self._placement(baseline.source)
+
+    def extend(self, verification: Verification, result: Model, allowed: Tolerance) -> Verification:
+        """Add this runtime's checks of `result`, and what it delegates."""
+        verification = replace(verification, model=(*verification.model, *self.checks(result, allowed)))
+        is_source = result is self._baseline.source
+        after = self._before if is_source or self._absence else self._placement(result)
+        if verification.failure is None:
+            require_delegated(self._runtime, after, "the model" if is_source else "the result")
+        if self._before is None or after is None:
+            return verification
+        delegation = Delegation(self._runtime.name, self._before, after)
+        return replace(verification, delegates=(*verification.delegates, delegation))
+
+    def checks(self, result: Model, allowed: Tolerance) -> list[Check]:
+        if self._absence:
+            return [Check("the model", self._runtime.name, "inconclusive", self._absence)]
+        return [self._check(trial, wanted, result, allowed) for trial, wanted in self._trials]
+
+    def _check(self, trial: Trial, wanted: Outputs | str, result: Model, allowed: Tolerance) -> Check:
+        runtime = self._runtime
+
+        def inconclusive(detail: str) -> Check:
+            return Check(trial.subject, runtime.name, "inconclusive", detail)
+
+        got = self._run(result, trial)
+        if isinstance(wanted, str):
+            # A rewrite may be what makes the model run here. The CPU's outputs then stand in.
+            if trial.outputs and not isinstance(got, str):
+                check = trial.judge(runtime, trial.outputs[0], got, allowed)
+                if check.status == "passed":
+                    return replace(check, detail=f"{check.detail} against the CPU's, since here {wanted}")
+            return inconclusive(wanted)
+        if isinstance(got, str):
+            detail = f"the source runs and the result does not: {got}"
+            return inconclusive(detail) if runtime.lacks_ops else Check(trial.subject, runtime.name, "failed", detail)
+        if runtime.is_requested and not self._is_seen_to_be_precise(trial, wanted, allowed):
+            allowed = allowed._replace(limit=max(allowed.limit, _HALF_PRECISION))
+        return trial.judge(runtime, wanted, got, allowed)
+
+    def _is_seen_to_be_precise(self, trial: Trial, wanted: Outputs, allowed: Tolerance) -> bool:
+        took_ops = self._before is not None and self._before.delegated > 0
+        return took_ops and trial.noise(wanted, allowed) <= allowed.limit
+
+    def _run_source(self, trial: Trial) -> Outputs | str:
+        outputs = self._run(self._baseline.source, trial)
+        if isinstance(outputs, str):
+            return f"the source does not run: {outputs}"
+        if trial.outputs:
+            plausible = _PLAUSIBLE.above(trial.noise(trial.outputs[0], _PLAUSIBLE))
+            distance = min(plausible.error(flat(on_cpu), flat(outputs)) for on_cpu in trial.outputs)
+            if distance > plausible.limit:
+                why = f"the source's own outputs are {distance:.2g} of their size from the CPU's"
+                if self._runtime.is_requested:
+                    raise VerificationError(f"{self._runtime.name} is wrong before any rewrite: {why}")
+                return why
+        return outputs
+
+    def _require_usable(self) -> None:
+        _, wanted = self._trials[0]
+        if isinstance(wanted, str):
+            raise UsageError(f"nothing can be validated on {self._runtime.name}, since {wanted}")
+
+    def _run(self, model: Model, trial: Trial) -> Outputs | str:
+        if not trial.calls:
+            return "no inputs can be made for it"
+        try:
+            return self._baseline.worker.call(self._runtime.run, self._path(model), trial.calls)
+        except RunError as error:
+            return str(error)
+
+    def _placement(self, model: Model) -> Placement | None:
+        calls = self._baseline.trials[0].calls
+        try:
+            return self._baseline.worker.call(self._runtime.place, self._path(model), calls[0]) if calls else None
+        except RunError:
+            return None  # the checks say why
+
+    def _path(self, model: Model) -> str:
+        baseline, runtime = self._baseline, self._runtime
+        is_source = model is baseline.source
+        return baseline.path(runtime) if is_source else stage(model, runtime.format, "validated", baseline.worker)
+
+
+def _main_calls_of(trial: Trial) -> Trial:
+    kept = [index for index, call in enumerate(trial.calls) if call.signature is None]
+    wanted = {runtime: o if isinstance(o, str) else [o[i] for i in kept] for runtime, o in trial.wanted.items()}
+    return Trial(trial.subject, [trial.calls[index] for index in kept], wanted)
+
+
+class Validator:
+    """Rewriting under verification, and then validation on each runtime. An unusable one is an error at once."""
+
+    def __init__(self, source: Model, verifier: Verifier, runtimes: Iterable[Runtime], target: str) -> None:
+        self._source = source
+        self._verifier = verifier
+        self._requested = [Validation(verifier.baseline, runtime) for runtime in requested(runtimes)]
+        self._implied = implied(target, source)
+
+    def rewrite(self, settings: Settings) -> tuple[Model, Journal, Verification]:
+        """Raises VerificationError, with the first rewrite after which a runtime computes something else."""
+        result, journal, verification = self._verifier.rewrite(settings)
+        return result, journal, self._validate(result, journal, verification)
+
+    def unchanged(self) -> Verification:
+        """For a source that is given back as it is. The user's runtimes must still take some of it."""
+        return self._validate(self._source, Journal(), Verification())
+
+    def _validate(self, result: Model, journal: Journal, verification: Verification) -> Verification:
+        source, validations = self._source, self._requested
+        if journal.changed:
+            validations = [*validations, *(Validation(self._verifier.baseline, runtime) for runtime in self._implied)]
+        if validations:
+            written = finished(result)[0] if journal.changed else source
+            allowed = allowed_between(source, result, any(patch.requantizes for patch in journal.patches))
+            for validation in validations:
+                verification = validation.extend(verification, written, allowed)
+                if failure := verification.failure:
+                    raise self._blame(validation, journal, allowed, failure)
+        return verification
+
+    def _blame(self, validation: Validation, journal: Journal, allowed: Tolerance, failure: Check) -> VerificationError:
+        patches = journal.patches
+
+        def is_off(count: int) -> bool:
+            checks = validation.checks(finished(replay(self._source, patches[:count]))[0], allowed)
+            return Verification(tuple(checks)).failure is not None
+
+        count = bisect_left(range(len(patches)), True, key=is_off)
+        if count == 0:
+            return VerificationError(f"the model is off before any rewrite, on {failure.runtime}: {failure.detail}")
+        guilty = patches[count - 1]
+        return VerificationError(
+            f"after rewrite {count}, {subject_of(guilty)}, the model is wrong on {failure.runtime}: {failure.detail}. "
+            f"Nothing was written; --skip {guilty.rule} leaves it out"
+        )
