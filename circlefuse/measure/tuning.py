@@ -87,7 +87,7 @@ class Tuner:
     ) -> None:
         self._source = source
         self._settings = settings
-        self._meter = meter
+        self.meter = meter
         self._worker = worker
         self._max_memory = max_memory
         self._progress = progress
@@ -142,7 +142,7 @@ class Tuner:
             return Verdict(self._fits(alone), reason, None, alone.memory)
         if self._alone(self._source):
             return Verdict(False, f"unable to run: {error}")
-        raise UsageError(f"the model cannot be tuned, since it does not run on {self._meter.name}: {error}")
+        raise UsageError(f"the model cannot be tuned, since it does not run on {self.meter.name}: {error}")
 
     def _attempt(self, best: _Variant, rules: Sequence[str], mode: Mode) -> _Variant:
         """The better of `best` and of what it becomes with these rules in this mode."""
@@ -183,7 +183,7 @@ class Tuner:
     def _measure(self, *models: Model) -> list[Measurement]:
         if len(models) > 1 and models[0] is models[1]:
             return self._measure(models[0]) * 2
-        return self._meter.measure(models, self._worker)
+        return self.meter.measure(models, self._worker)
 
     def _alone(self, model: Model) -> Measurement | None:
         try:
@@ -195,7 +195,7 @@ class Tuner:
         return self._max_memory is None or measurement.memory <= self._max_memory
 
     def _excess(self, measurement: Measurement) -> str:
-        return f"over the limit with {measurement.memory:,} bytes of {self._meter.memory_name}"
+        return f"over the limit with {measurement.memory:,} bytes of {self.meter.memory_name}"
 
 
 def _by_fallbacks(before: Measurement, after: Measurement) -> Verdict | None:

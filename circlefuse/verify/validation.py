@@ -160,7 +160,7 @@ class Validator:
     def __init__(self, source: Model, verifier: Verifier, runtimes: Iterable[Runtime], target: str) -> None:
         self._source = source
         self._verifier = verifier
-        self._requested = [Validation(verifier.baseline, runtime) for runtime in requested(runtimes)]
+        self._requested = [Validation(verifier.baseline, runtime) for runtime in runtimes]
         self._implied = implied(target, source)
 
     def rewrite(self, settings: Settings) -> tuple[Model, Journal, Verification]:

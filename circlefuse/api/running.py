@@ -1,0 +1,53 @@
+"""The part of `optimize` that runs models: verifying, validating and tuning around the rewriting."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from circlefuse.api.tuning import Tuning, tuned
+from circlefuse.errors import UsageError
+from circlefuse.ir import Model
+from circlefuse.measure import meter_for
+from circlefuse.measure.tuning import Tuner
+from circlefuse.rewrite import Journal, Settings, rewrite
+from circlefuse.verify.outcome import Verification
+from circlefuse.verify.runtimes import Runtime
+from circlefuse.verify.samples import Samples
+from circlefuse.verify.validation import Validator, requested
+from circlefuse.verify.verifier import Verifier
+from circlefuse.verify.worker import Worker
+
+_TUNING_SECONDS = 0.7  # for each model of a comparison
+
+
+@dataclass(frozen=True)
+class Runs:
+    """These options are those of `optimize`. One that would be ignored is an error."""
+
+    verify: bool
+    verify_each: bool
+    runtimes: Sequence[Runtime]
+    tune: bool
+    max_memory: int | None
+    progress: Callable[[str], None] | None
+
+    def __post_init__(self) -> None:
+        if requested(self.runtimes) and not (self.verify or self.tune):
+            raise UsageError(f"with --no-verify, nothing would run on {self.runtimes[0].name}")
+        if self.max_memory is not None and not self.tune:
+            raise UsageError("--max-memory needs --tune, which is what measures memory")
+
+    def rewrite(
+        self, source: Model, settings: Settings, samples: Samples | None
+    ) -> tuple[Model, Journal, Verification | None, Tuning | None]:
+        with Worker() as worker:
+            validator = None
+            if self.verify:
+                verifier = Verifier(source, worker, samples=samples, each=self.verify_each)
+                validator = Validator(source, verifier, self.runtimes, settings.target.name)
+            if source.frozen is not None:
+                return source, Journal(), validator.unchanged() if validator else None, None
+            if self.tune:
+                meter = meter_for(self.runtimes[0] if self.runtimes else settings.target.name, _TUNING_SECONDS, samples)
+                tuner = Tuner(source, settings, meter, worker, self.max_memory, self.progress or (lambda _: None))
+                return tuned(source, settings, validator, tuner)
+            return (*validator.rewrite(settings), None) if validator else (*rewrite(source, settings), None, None)
