@@ -182,8 +182,9 @@ def test_a_declined_rewrite_leads_to_its_op(show):
 def test_names_stay_text(show):
     model = circlefuse.load(TESTDATA / "convnet_int8.tflite").copy()
     graph = model.graphs[0]
-    for named in (graph, *graph.declared):
-        named.name = MARKUP + UNPRINTABLE
+    graph.name = MARKUP
+    for op in graph.nodes():
+        op.outputs[0].wire["name"] = MARKUP + UNPRINTABLE
     page = show(fused(circlefuse.to_bytes(model)), title=f"</title>{MARKUP}")
     page.locator("#after .node.kept").first.click()
     for place in ("#details", "#declined", "#before svg"):
