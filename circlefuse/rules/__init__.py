@@ -29,8 +29,8 @@ PIPELINE = Pipeline(
             "lower",
             (
                 *functions.LOWER,
-                batch_norm.mul_add_to_depthwise,
                 batch_norm.merge_affine,
+                batch_norm.mul_add_to_depthwise,
                 residual.fuse_projection_shortcut,
                 *lowering.LOWER,
             ),

@@ -1,5 +1,6 @@
 """Ways of seeing ops that several rules share. Each owns one set of details, once."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -101,3 +102,9 @@ def parameters(f: Linear) -> tuple[Const, Array]:
     # Kernels never read a quantized bias's own scale.
     require(len(weight_grid.scales) in (1, f.out_channels))
     return weights, bias.raw.ravel() * np.multiply(weight_grid.scales, x_grid.scale)
+
+
+def folded(f: Linear, chain: Affine) -> Linear:
+    """The linear op that computes `f` and then the affine."""
+    w, b = parameters(f)
+    return replace(f, weights=w.scaled(chain.scale, f.out_axis), bias=Const(b * chain.scale + chain.shift))

@@ -24,7 +24,7 @@ from circlefuse.ops.axes import normalized
 from circlefuse.ops.ranges import effective_activation
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.fusion.commuting import Commuting, require_commutes
-from circlefuse.rules.views import Affine, AffineOp, affine_chain, parameters
+from circlefuse.rules.views import Affine, AffineOp, affine_chain, folded
 
 _DEEPEST = 8
 
@@ -37,7 +37,7 @@ def fold_affine(op: AffineOp, m: Match) -> Value:
     and FULLY_CONNECTED.
     """
     chain = affine_chain(op, m)
-    return _folded(m.absorb(chain.x, Linear), chain)
+    return folded(m.absorb(chain.x, Linear), chain)
 
 
 @rule(activation=True)
@@ -82,11 +82,6 @@ def mul_add_to_depthwise(op: AffineOp, m: Match) -> Value:
     return DepthwiseConv2D(x, Const(gamma.reshape(1, 1, 1, -1)), Const(beta))
 
 
-def _folded(f: Linear, chain: Affine) -> Linear:
-    w, b = parameters(f)
-    return replace(f, weights=w.scaled(chain.scale, f.out_axis), bias=Const(b * chain.scale + chain.shift))
-
-
 def _reaches_linear(value: Value, m: Match, depth: int) -> bool:
     """Whether every path back from `value` ends in a linear op. It keeps `explain` to near misses."""
     op = m.peek(value, Op)
@@ -109,7 +104,7 @@ def _pushed(chain: Affine, activation: Activation, result: TensorType, m: Match)
         require(activation is not Activation.RELU_N1_TO_1, f"no one activation clamps as {op.name} and its reader do")
         activation = activation.then(own) or own
     if isinstance(op, Linear):
-        return replace(_folded(op, chain), activation=activation).typed(type)
+        return replace(folded(op, chain), activation=activation).typed(type)
     if isinstance(op, Relu | Quantize):  # the linear op will write the result's grid itself
         require(op.x.type.dtype is result.dtype)
         return _pushed(chain._replace(x=op.x), activation, result, m)
