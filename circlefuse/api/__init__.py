@@ -1,6 +1,7 @@
 """The public functions. `circlefuse` itself exports them."""
 
 from circlefuse.api.batch import Outcome, optimize_many
+from circlefuse.api.benching import bench
 from circlefuse.api.comparing import compare
 from circlefuse.api.explaining import explain
 from circlefuse.api.files import load, save, to_bytes
@@ -10,15 +11,20 @@ from circlefuse.api.tracing import trace
 from circlefuse.ir import Model
 from circlefuse.limits import limited
 from circlefuse.rewrite import Declined
+from circlefuse.verify.accelerators import Accelerator
+from circlefuse.verify.delegates import Delegate
 from circlefuse.verify.outcome import Check, Verification
 
 __all__ = [
+    "Accelerator",
     "Check",
     "Declined",
+    "Delegate",
     "Model",
     "Outcome",
     "Result",
     "Verification",
+    "bench",
     "compare",
     "explain",
     "limited",

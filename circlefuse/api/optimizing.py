@@ -6,6 +6,7 @@ from dataclasses import replace
 from circlefuse.api.converting import convert
 from circlefuse.api.files import ModelLike, load
 from circlefuse.api.result import Result
+from circlefuse.api.running import Runs
 from circlefuse.api.settings import Names, all_rules, settings_for
 from circlefuse.formats import finished
 from circlefuse.formats.files import StrPath
@@ -13,11 +14,8 @@ from circlefuse.formats.origin_tables import has_own_table
 from circlefuse.ir import Model
 from circlefuse.rewrite import Journal, Rule, Settings, Target, rewrite
 from circlefuse.rewrite.gates import REQUANTIZE
-from circlefuse.verify.outcome import Verification
 from circlefuse.verify.runtimes import Runtime
 from circlefuse.verify.samples import Samples
-from circlefuse.verify.verifier import CPU_RUNTIMES, Verifier
-from circlefuse.verify.worker import Worker
 
 
 def optimize(
@@ -36,6 +34,8 @@ def optimize(
     verify_each: bool = False,
     inputs: Samples | None = None,
     runtimes: Iterable[Runtime] = (),
+    tune: bool = False,
+    max_memory: int | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Result:
     """Rewrite a model until no rule applies, and check the result against it.
@@ -47,37 +47,23 @@ def optimize(
         max_rewrites=max_rewrites,
         on_rewrite=progress and (lambda patch: progress(f"{patch.rule} on {patch.root.name}")),
     )
+    runs = Runs(verify, verify_each, tuple(runtimes), tune, max_memory, progress)
     converted = convert(model, precision, inputs, verify)
     source, samples = (load(model), inputs) if converted is None else (converted.model, converted.samples)
-    result = _optimize(source, settings, embed_origin, verify, verify_each, samples, runtimes)
+    result = _optimize(source, settings, embed_origin, runs, samples)
     return result if converted is None else converted.checked(result)
 
 
-def _optimize(
-    source: Model,
-    settings: Settings,
-    embed_origin: bool,
-    verify: bool,
-    verify_each: bool,
-    inputs: Samples | None,
-    runtimes: Iterable[Runtime],
-) -> Result:
-    verification = Verification() if verify else None
+def _optimize(source: Model, settings: Settings, embed_origin: bool, runs: Runs, samples: Samples | None) -> Result:
+    result, journal, verification, tuning = runs.rewrite(source, settings, samples)
     if source.frozen is not None:
         note = f"The model was left as it is, since {source.frozen}."
-        return Result(source, source, verification, (note,), settings.target.name, Journal())
-    if verify:
-        with Worker() as worker:
-            result, journal, verification = Verifier(
-                source, worker, (*CPU_RUNTIMES, *runtimes), inputs, verify_each
-            ).rewrite(settings)
-    else:
-        result, journal = rewrite(source, settings)
-    more = _more_with_requantize(result, journal, settings)
+        return Result(source, source, verification, (note,), settings.target.name, journal)
+    more = 0 if tuning else _more_with_requantize(result, journal, settings)
     if not journal.changed and not (embed_origin and not has_own_table(source)):
-        return Result(source, source, verification, (), settings.target.name, journal, more)
+        return Result(source, source, verification, (), settings.target.name, journal, more, tuning)
     result, notes = finished(result, embed_origin)
-    return Result(source, result, verification, tuple(notes), settings.target.name, journal, more)
+    return Result(source, result, verification, tuple(notes), settings.target.name, journal, more, tuning)
 
 
 def _more_with_requantize(result: Model, journal: Journal, settings: Settings) -> int:

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from circlefuse.cli import console, options
+from circlefuse.cli import console, options, runtime_options
 from circlefuse.errors import UsageError
 
 _OUTPUT = "Output"
@@ -29,6 +29,9 @@ _Reports = Annotated[
 _Trace = Annotated[
     Path | None, typer.Option(metavar="FILE.json", help="Also write each op's origin.", rich_help_panel=_OUTPUT)
 ]
+_NodeData = Annotated[
+    Path | None, typer.Option(metavar="FILE.json", help="Also write them for Model Explorer.", rich_help_panel=_OUTPUT)
+]
 _EmbedOrigin = Annotated[
     bool, typer.Option("--embed-origin", help="Keep the origins in the model.", rich_help_panel=_OUTPUT)
 ]
@@ -41,6 +44,7 @@ def optimize(
     jobs: _Jobs = None,
     reports: _Reports = None,
     trace: _Trace = None,
+    node_data: _NodeData = None,
     embed_origin: _EmbedOrigin = False,
     target: options.Target = "portable",
     requantize: options.Requantize = False,
@@ -52,6 +56,12 @@ def optimize(
     verify: options.Verify = True,
     verify_each: options.VerifyEach = False,
     inputs: options.Inputs = None,
+    delegate: runtime_options.Delegate = None,
+    delegate_option: runtime_options.DelegateOptions = None,
+    accelerator: runtime_options.Accelerator = None,
+    accelerator_option: runtime_options.AcceleratorOptions = None,
+    tune: runtime_options.Tune = False,
+    max_memory: runtime_options.MaxMemory = None,
 ) -> None:
     """Rewrite models, check the results on the interpreter, and write them."""
     from circlefuse.api.converting import is_framework_model
@@ -69,9 +79,12 @@ def optimize(
         "verify": verify,
         "verify_each": verify_each,
         "inputs": inputs,
+        "runtimes": runtime_options.runtimes(delegate, delegate_option, accelerator, accelerator_option),
+        "tune": tune,
+        "max_memory": runtime_options.byte_count(max_memory),
     }
     views = {path: "html" if path.suffix.lower() in (".html", ".htm") else "report" for path in reports or ()}
-    views |= {trace: "trace"} if trace else {}
+    views |= {path: view for path, view in ((trace, "trace"), (node_data, "node_data")) if path}
     _require_apart(views, [*models, Path(output)])
     first = models[0]
     if len(models) > 1 or (first.is_dir() and not is_framework_model(first)) or output.endswith(("/", os.sep)):
