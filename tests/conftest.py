@@ -34,6 +34,11 @@ def cli(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def testdata():
+    return ROOT / "testdata"
+
+
+@pytest.fixture
 def shared_models():
     """Shipped models that are not part of the project, if they lie beside it or where CIRCLEFUSE_MODELS says."""
     folder = Path(os.environ.get("CIRCLEFUSE_MODELS", ROOT.parent / "shared" / "models"))

@@ -1,0 +1,38 @@
+"""CIRCLEFUSE_RANDOM_GRAPHS=5000 pytest tests/random_graphs runs a longer search."""
+
+import os
+
+import pytest
+
+import circlefuse
+from circlefuse.ir.origin import sources_of
+from circlefuse.targets import TARGETS
+from circlefuse.testing.worker import shared_worker
+from circlefuse.verify.models import Baseline
+from circlefuse.verify.outcome import Verification
+from circlefuse.verify.verifier import CPU_RUNTIMES, allowed_between
+from circlefuse.verify.worker import RunError
+from tests.random_graphs.generator import random_model
+
+COUNT = int(os.environ.get("CIRCLEFUSE_RANDOM_GRAPHS", 300))
+TARGET_NAMES = ["portable"] * len(TARGETS) + list(TARGETS)
+
+
+@pytest.mark.parametrize("seed", range(COUNT))
+def test_a_random_graph(seed):
+    try:
+        source = random_model(seed)
+    except (RunError, circlefuse.ir.Decline) as error:
+        pytest.skip(f"no such model can be made: {error}")
+    options = {"target": TARGET_NAMES[seed % len(TARGET_NAMES)], "verify": False}  # the rules alone must be right
+    result = circlefuse.optimize(source, **options)
+    written = circlefuse.to_bytes(result.model)
+
+    before, after = circlefuse.load(source), circlefuse.load(written)
+    checks = Baseline(before, shared_worker(), CPU_RUNTIMES).compare(after, allowed_between(before, after, False))
+    assert Verification(tuple(checks)).failure is None  # outputs agree, and the interface is kept
+
+    accounted = {*sources_of(op.origin for op in result.model.ops()), *result.model.eliminated}
+    assert accounted == set(sources_of(op.origin for op in before.ops()))
+    assert [patch.rule for patch in circlefuse.optimize(written, **options).journal.patches] == []
+    assert circlefuse.to_bytes(circlefuse.optimize(source, **options).model) == written

@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+
+import circlefuse
+from circlefuse.ir import Const, Opaque
+from circlefuse.ops import Abs, Conv2D, Mul, Neg, Relu, Sin, Tanh, reshape
+from circlefuse.rewrite import Match, rule
+from circlefuse.testing import model_of, randn, tensor
+from tests.formats import bindings as b
+
+
+@rule
+def lose_abs(op: Abs, m: Match):
+    return op.x
+
+
+def conv(x):
+    return Conv2D(x, randn(4, 1, 1, 4), randn(4))
+
+
+def with_custom_op(y):
+    return Opaque((y,), "CUSTOM:Unknown", True).typed(y.type)
+
+
+def test_the_guilty_rewrite_is_found_among_correct_ones():
+    y = Tanh(Relu(Mul(conv(Tanh(Abs(Tanh(conv(tensor(1, 4, 4, 4)))))), randn(4))))
+    with pytest.raises(circlefuse.VerificationError, match=r"lose_abs on 'abs_2'.*--skip lose_abs"):
+        circlefuse.optimize(model_of(y), rules=[lose_abs])
+
+
+def test_a_model_that_cannot_run_has_its_rewrites_run_one_by_one():
+    verification = circlefuse.optimize(model_of(with_custom_op(Relu(conv(tensor(1, 4, 4, 4)))))).verification
+    assert {check.status for check in verification.model} == {"inconclusive"}
+    assert [check.status for check in verification.rewrites] == ["passed"]
+    with pytest.raises(circlefuse.VerificationError, match="lose_abs"):
+        circlefuse.optimize(model_of(with_custom_op(Abs(Tanh(tensor(4, 4))))), rules=[lose_abs])
+
+
+def test_verify_each_finds_what_the_rest_of_the_model_hides():
+    source = model_of(Mul(*[Tanh(Abs(Tanh(tensor(4, 4))))] * 2))  # squaring hides the lost sign
+    assert circlefuse.optimize(source, rules=[lose_abs]).verification.status == "passed"
+    with pytest.raises(circlefuse.VerificationError, match="lose_abs"):
+        circlefuse.optimize(source, rules=[lose_abs], verify_each=True)
+
+
+def test_constant_outputs_are_not_a_pass():
+    dead = model_of(Relu(Neg(Abs(tensor(4, 4)))))
+    assert circlefuse.compare(dead, dead).status == "inconclusive"
+
+
+def test_tiny_outputs_are_compared_relative_to_their_size():
+    x = tensor(4, 4)
+    a, c = (model_of(Mul(x, Const(scale))) for scale in (1e-12, 1.01e-12))
+    assert (circlefuse.compare(a, a).status, circlefuse.compare(a, c).status) == ("passed", "failed")
+
+
+def test_one_step_in_a_quantized_model_fails_unless_requantizing(testdata):
+    data = (testdata / "convnet_int8.tflite").read_bytes()
+    result = circlefuse.to_bytes(circlefuse.optimize(data, requantize=True).model)
+    assert circlefuse.compare(data, result).status == "failed"
+    assert circlefuse.compare(data, result, requantize=True).status == "passed"
+
+
+def test_requantizing_rewrites_report_their_error_in_steps(testdata):
+    plain = circlefuse.optimize(testdata / "convnet_int8.tflite").report()
+    report = circlefuse.optimize(testdata / "convnet_int8.tflite", requantize=True).report()
+    checks = [check for check in report["verification"]["rewrites"] if check["in_steps"]]
+    assert checks
+    assert all(0 < check["error"] < 4 for check in checks)
+    assert (plain["rewrites"], plain["more_with_requantize"] > 0) == ([], True)
+
+
+def test_a_lost_write_to_a_variable_shows(testdata):
+    data = (testdata / "stateful.tflite").read_bytes()
+    model = b.unpack(data)
+    for index in {signature.subgraphIndex for signature in model.signatureDefs}:
+        graph = model.subgraphs[index]
+        assigns = b.Op.ASSIGN_VARIABLE
+        graph.operators = [op for op in graph.operators if model.operatorCodes[op.opcodeIndex].builtinCode != assigns]
+    assert circlefuse.compare(data, data).status == "passed"
+    assert circlefuse.compare(data, b.pack(model)).status == "failed"
+
+
+def test_a_result_that_is_right_only_at_the_stored_batch_fails():
+    model = b.unpack(circlefuse.to_bytes(model_of(reshape(tensor(-1, 2, 2), (-1, 4)))))
+    pinned = b.unpack(b.pack(model))
+    pinned.buffers[1].data = np.array([1, 4], np.int32).view(np.uint8)
+    assert "other sizes" in circlefuse.compare(b.pack(model), b.pack(pinned)).failure.subject
+
+
+def test_a_changed_interface_fails():
+    model = b.small_model()
+    source = b.pack(model)
+    model.subgraphs[0].tensors[4].name = "z"
+    assert "output 0 was 'y'" in circlefuse.compare(source, b.pack(model)).failure.detail
+
+
+def test_the_users_samples_are_what_is_run():
+    x = tensor(1, 4)
+    same_on_positives = model_of(Tanh(Abs(x))), model_of(Tanh(Relu(x)))
+    positives = {"input": np.random.default_rng(0).uniform(0, 1, (3, 1, 4))}
+    assert circlefuse.compare(*same_on_positives, inputs=positives).status == "passed"
+    assert circlefuse.compare(*same_on_positives).status == "failed"
+
+
+def test_a_rewrite_whose_rounding_the_model_magnifies_is_declined():
+    scale = randn(4)
+    x = tensor(1, 8, 8, 4)
+    y = Mul(conv(x), scale)
+    chaotic = Sin(Mul(Tanh(y), Const(1e4)))
+    source = model_of(chaotic, "float16")
+    result = circlefuse.optimize(source)
+    assert not result.journal.patches
+    assert any("magnifies" in declined.reason for declined in result.journal.declined)
