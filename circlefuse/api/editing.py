@@ -1,0 +1,90 @@
+"""Changing a model's interface on purpose."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from circlefuse.api.files import ModelLike, load
+from circlefuse.api.inspecting import outline
+from circlefuse.edit import Request, apply_plan, check_edit, make_plan
+from circlefuse.errors import VerificationError
+from circlefuse.ir import Model
+from circlefuse.verify.outcome import Verification
+from circlefuse.verify.patches import check_patch
+from circlefuse.verify.samples import Samples
+from circlefuse.verify.worker import Worker
+
+EDIT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Edited:
+    source: Model
+    model: Model
+    verification: Verification | None
+    """None if it was turned off."""
+    notes: tuple[str, ...]
+    """What was dropped, or left as it was."""
+
+    def report(self) -> dict[str, Any]:
+        """The edit as data, in the format of schema/edit.schema.json."""
+        checked = self.verification or Verification()
+        status = "skipped" if self.verification is None else checked.status
+        return {
+            "format": "circlefuse-edit",
+            "version": EDIT_VERSION,
+            "before": outline(self.source),
+            "after": outline(self.model),
+            "notes": list(self.notes),
+            "verification": {"status": status, **{key: list(checks) for key, checks in asdict(checked).items()}},
+        }
+
+
+def edit_interface(
+    model: ModelLike,
+    *,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    batch: int | None = None,
+    rename: Mapping[str, str] | None = None,
+    input_order: Sequence[str] = (),
+    output_order: Sequence[str] = (),
+    cut_inputs: Sequence[str] = (),
+    cut_outputs: Sequence[str] = (),
+    input_type: str | None = None,
+    output_type: str | None = None,
+    input_layout: str | None = None,
+    output_layout: str | None = None,
+    assume_nchw: bool = False,
+    verify: bool = True,
+    inputs: Samples | None = None,
+) -> Edited:
+    """Change a model's inputs and outputs, and check the result against it through the matching change.
+
+    Names, shapes and samples are those of the source model. Raises VerificationError on a mismatch.
+    """
+    request = Request(
+        input_shapes or {},
+        batch,
+        rename or {},
+        cut={"input": cut_inputs, "output": cut_outputs},
+        order={"input": input_order, "output": output_order},
+        types={"input": input_type, "output": output_type},
+        layouts={"input": input_layout, "output": output_layout},
+        assume_nchw=assume_nchw,
+    )
+    source = load(model)
+    plan = make_plan(source, request)
+    verification = None
+    with Worker() as worker:
+        edited, journal, notes = apply_plan(load(source), plan, worker)
+        result = load(edited)
+        if verify:
+            verification = Verification(tuple(check_edit(load(source), result, plan, worker, inputs)))
+            if verification.status == "inconclusive":
+                rewrites = [check_patch(patch, worker) for patch in journal.patches if patch.results]
+                # Right rewrites do not make a right edit, so only a wrong one is of interest.
+                verification = Verification(verification.model, tuple(c for c in rewrites if c.status == "failed"))
+    if verification is not None and (failure := verification.failure):
+        where = f" on {failure.runtime}" if failure.runtime else ""
+        raise VerificationError(f"the edit is wrong in {failure.subject}{where}: {failure.detail}. Nothing was written")
+    return Edited(source, result, verification, (*plan.notes, *notes))

@@ -1,0 +1,151 @@
+"""Making a plan come true: pin, cut, change the layout, simplify, change types, name."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from circlefuse.edit import grids, layouts
+from circlefuse.edit.boundary import Boundary
+from circlefuse.edit.cutting import cut
+from circlefuse.edit.pinning import pin_shapes
+from circlefuse.edit.plan import SIDES, TO_NHWC, Entry, Plan, PlannedPort, Side, ports_of, signature_ports
+from circlefuse.formats import finished, port_metadata
+from circlefuse.formats.declarations import declare_name
+from circlefuse.ir import Const, Graph, Model, Port, Tensor, require
+from circlefuse.rewrite import Journal, Patch, Pipeline, Settings, rewrite
+from circlefuse.rules import PIPELINE
+from circlefuse.targets import target_named
+from circlefuse.verify.worker import Worker
+
+
+class Applied(NamedTuple):
+    model: Model
+    journal: Journal
+    """Of the simplifying rules."""
+    notes: list[str]
+
+
+def apply_plan(draft: Model, plan: Plan, worker: Worker) -> Applied:
+    """`draft` is a fresh reading of the source. Its tensors are changed, so nothing else may use it."""
+    model, journal = draft.copy(), Journal()
+    ops_before = list(model.ops())
+    names = {index: [tensor.name for tensor in model.graphs[index].declared] for index in plan.entries}
+    sides = [_metadata_side(model.graphs[0], side, plan.entries[0].ports[side]) for side in SIDES]
+    is_resized = plan.pins_shapes and pin_shapes(model, _pinned(model, plan), worker)
+    notes = [note for index, entry in plan.entries.items() for note in _arrange(model, index, entry)]
+    for index, entry in plan.entries.items():
+        _change_layouts(Boundary(model, index), entry)
+    if plan.pins_shapes or any(port.to_nhwc for e in plan.entries.values() for ps in e.ports.values() for port in ps):
+        model, journal = rewrite(model, Settings(_simplifying(), target_named("portable"), gates=[_keeps_numbers]))
+    for index, entry in plan.entries.items():
+        _change_types(Boundary(model, index), entry)
+        _name_ports(Boundary(model, index), entry, names[index])
+    if is_resized or journal.changed or plan.entries[0].is_cut or list(model.ops()) != ops_before:
+        model, dropped = finished(model)
+        notes += dropped
+    return Applied(model, journal, [*notes, *port_metadata.follow_ports(model, *sides)])
+
+
+def _simplifying() -> Pipeline:
+    return Pipeline(tuple(stage for stage in PIPELINE.select().stages if stage.name == "simplify"))
+
+
+def _keeps_numbers(patch: Patch) -> None:
+    """Rewrites that round differently are left to `optimize`."""
+    require(patch.exact or all(isinstance(result, Const) for result in patch.results.values()))
+
+
+def _pinned(model: Model, plan: Plan) -> dict[int, Mapping[Tensor, tuple[int, ...]]]:
+    return {
+        index: {model.graphs[index].declared[tensor]: shape for tensor, shape in entry.shapes.items()}
+        for index, entry in plan.entries.items()
+    }
+
+
+def _arrange(model: Model, index: int, entry: Entry) -> list[str]:
+    """Give a subgraph the planned tensors as its ports, in order. Its signatures list them likewise."""
+    boundary, notes = Boundary(model, index), []
+    graph = boundary.graph
+    before = {side: ports_of(graph, side) for side in SIDES}
+    after = {side: tuple(graph.declared[port.source] for port in entry.ports[side]) for side in SIDES}
+    if entry.is_cut:
+        cut(model, after["input"], after["output"])
+    for side in SIDES:
+        if after[side] == before[side] and not entry.is_cut:
+            continue
+        boundary.set_ports(side, after[side])
+        for signature in boundary.signatures:
+            old = signature_ports(signature, side)
+            ports = [port for tensor in dict.fromkeys(after[side]) for port in old if port.tensor is tensor]
+            others = [port for port in old if port not in ports]
+            if entry.is_cut:
+                notes += [f"Dropped the {side} {port.name!r} of the signature {signature.key!r}." for port in others]
+                ports, others = _with_new_ports(ports, after[side], graph), []
+            boundary.set_signature_ports(signature, side, [*ports, *others])
+    return notes
+
+
+def _with_new_ports(ports: Sequence[Port], tensors: Sequence[Tensor], graph: Graph) -> list[Port]:
+    taken, completed = {port.name for port in ports}, []
+    for tensor in dict.fromkeys(tensors):
+        name = (
+            tensor.name if tensor.name and tensor.name not in taken else f"{tensor.name}#{graph.declared.index(tensor)}"
+        )
+        completed += [port for port in ports if port.tensor is tensor] or [Port(name, tensor)]
+        taken.add(completed[-1].name)
+    return completed
+
+
+def _planned(boundary: Boundary, entry: Entry, side: Side) -> dict[Tensor, PlannedPort]:
+    """A tensor that is listed twice is changed once."""
+    return dict(zip(ports_of(boundary.graph, side), entry.ports[side], strict=True))
+
+
+def _change_layouts(boundary: Boundary, entry: Entry) -> None:
+    for side in SIDES:
+        for tensor, port in _planned(boundary, entry, side).items():
+            if port.to_nhwc:
+                layouts.make_nhwc(boundary, side, tensor)
+
+
+def _change_types(boundary: Boundary, entry: Entry) -> None:
+    for side, convert in zip(SIDES, (grids.convert_input, grids.convert_output), strict=True):
+        for tensor, port in _planned(boundary, entry, side).items():
+            if port.dtype is not tensor.type.dtype:
+                convert(boundary, tensor, tensor.type._replace(dtype=port.dtype, quant=port.quant))
+
+
+def _name_ports(boundary: Boundary, entry: Entry, source_names: Sequence[str]) -> None:
+    """A port has its source's name or the new one. An inner tensor of that name gives way."""
+    graph, given = boundary.graph, set()
+    for side in SIDES:
+        planned = _planned(boundary, entry, side)
+        for tensor, port in planned.items():
+            name = port.new_name or source_names[port.source]
+            if tensor.name != name or tensor.wire is None:
+                declare_name(tensor, name)
+                given.add(name)
+        new_names = {tensor: port.new_name for tensor, port in planned.items()}
+        for signature in boundary.signatures:
+            ports = signature_ports(signature, side)
+            boundary.set_signature_ports(signature, side, [Port(new_names.get(t) or name, t) for name, t in ports])
+    taken = {tensor.name for tensor in graph.declared} | given
+    for tensor in graph.declared:
+        if tensor.name in given and tensor.name and tensor not in (*graph.inputs, *graph.outputs):
+            name = tensor.name
+            while name in taken:
+                name += "/inner"
+            declare_name(tensor, name)
+            taken.add(name)
+
+
+def _metadata_side(graph: Graph, side: Side, planned: Sequence[PlannedPort]) -> port_metadata.Side:
+    before: list[Tensor | None] = list(ports_of(graph, side))
+    changes = []
+    for port in planned:
+        tensor = graph.declared[port.source]
+        position = before.index(tensor) if tensor in before else None
+        if position is not None:
+            before[position] = None  # a tensor that is listed twice has two descriptions
+        permutation, is_retyped = TO_NHWC if port.to_nhwc else None, port.dtype is not tensor.type.dtype
+        changes.append(port_metadata.PortChange(position, port.new_name or tensor.name, permutation, is_retyped))
+    return port_metadata.Side([tensor.name for tensor in ports_of(graph, side)], changes)

@@ -1,0 +1,179 @@
+"""What is known of a tensor before the model runs, and what follows for the results of one op."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from circlefuse import ops
+from circlefuse.ir import DYNAMIC, INT32, Array, Const, Decline, Graph, Model, Op, Tensor, TensorType, constant
+from circlefuse.ir.types import may_be_equal
+from circlefuse.rules.simplify.evaluation import data_operands, evaluate, is_exact
+from circlefuse.verify.observing import planned_shapes
+from circlefuse.verify.runnable import stage
+from circlefuse.verify.runtimes import BUILTIN, Call
+from circlefuse.verify.worker import RunError, Worker
+
+_MAX_TRACKED = 256  # elements; shape arithmetic works on far fewer
+
+# Opaque ops whose result has the shape of their first operand. The interpreter can be asked only about static shapes.
+_KEEPS_SHAPE = frozenset(
+    """
+    ADD_N CUMSUM DYNAMIC_UPDATE_SLICE FAKE_QUANT L2_NORMALIZATION LOCAL_RESPONSE_NORMALIZATION LOGICAL_NOT
+    LOG_SOFTMAX MATRIX_SET_DIAG REVERSE_SEQUENCE REVERSE_V2 SIGN ZEROS_LIKE
+    """.split()  # noqa: SIM905
+)
+
+
+class Fact(NamedTuple):
+    type: TensorType
+    value: Const | None = None
+    as_declared: bool = True
+    """Everything upstream is within what the file declares, so what it says of this tensor still holds."""
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Fact":
+        """For a tensor that no op writes."""
+        if not isinstance(tensor, Const) or tensor.source is None:
+            return cls(tensor.type, tensor if isinstance(tensor, Const) else None)
+        is_readable = tensor.type.size <= _MAX_TRACKED and not tensor.storage.is_packed
+        return cls(tensor.type, Const.from_raw(tensor.raw) if is_readable and tensor.storage.type.dtype.numpy else None)
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for facts that say the same."""
+        value = self.value
+        is_small = value is not None and value.blob is not None and value.type.size <= _MAX_TRACKED
+        return self.type, bytes(value.blob) if value and value.blob and is_small else value, self.as_declared
+
+    def joined(self, other: "Fact") -> "Fact":
+        """What holds in both cases."""
+        if self.key == other.key:
+            return self
+        a, b = self.type, other.type
+        if a.ranked and b.ranked and a.rank == b.rank:
+            type = a.with_shape(tuple(x if x == y else DYNAMIC for x, y in zip(a.shape, b.shape, strict=True)))
+        else:
+            type = unranked(a)
+        return Fact(type, None, self.as_declared and other.as_declared)
+
+
+def unranked(type: TensorType) -> TensorType:
+    return type._replace(shape=(), ranked=False)
+
+
+def sharpened(known: TensorType, declared: TensorType) -> TensorType:
+    """Add what is declared to what is known, unless it contradicts that."""
+    if not known.ranked:
+        return declared
+    if declared.ranked and may_be_equal(known.shape, declared.shape):
+        return declared.with_shape(tuple(map(max, known.shape, declared.shape)))
+    return declared.with_shape(known.shape)
+
+
+class Oracle:
+    """Works out an op's results: by inference if it is typed, and else by showing it alone to the interpreter."""
+
+    def __init__(self, model: Model, worker: Worker) -> None:
+        self._format = model.format
+        self._worker = worker
+        self._answers: dict[Hashable, list[Fact]] = {}
+
+    def results(self, op: Op, operands: Sequence[Fact | None]) -> list[Fact]:
+        """Raises ValueError if the op cannot take such operands."""
+        question = op, *(fact and fact.key for fact in operands)
+        if question not in self._answers:
+            self._answers[question] = self._work_out(op, operands)
+        return self._answers[question]
+
+    def _work_out(self, op: Op, operands: Sequence[Fact | None]) -> list[Fact]:
+        facts = [fact for fact in operands if fact is not None]
+        stand_ins = [
+            None if fact is None else tensor if isinstance(tensor, Tensor) and tensor.is_variable else _stand_in(fact)
+            for tensor, fact in zip(op.inputs, operands, strict=True)
+        ]
+        alone = op.rewired(stand_ins, op.outputs)
+        shaped = zip(_inferred(alone) or self._planned(alone), op.types, strict=True)
+        types = [sharpened(known, unranked(declared)) for known, declared in shaped]
+        values: Sequence[Const | None] = [None] * len(types)
+        if isinstance(op, ops.ShapeOf) and facts[0].type.is_static:
+            values = [Const.from_raw(np.array(facts[0].type.shape, op.type.dtype.numpy))]
+        elif op.kind == "RANK" and facts[0].type.ranked:
+            values = [Const.from_raw(np.array(facts[0].type.rank, INT32.numpy))]
+        elif _is_computable(alone, types):
+            values = self._computed(op.rewired(stand_ins, tuple(map(Tensor, types))))
+        as_declared = all(fact.as_declared for fact in facts)
+        results = []
+        for tensor, inferred, value in zip(op.outputs, types, values, strict=True):
+            known = inferred if value is None else value.type
+            type = sharpened(known, tensor.type if as_declared else unranked(tensor.type))
+            results.append(Fact(type, value, as_declared))
+        return results
+
+    def _planned(self, op: Op) -> list[TensorType]:
+        unknown = [unranked(type) for type in op.types]
+        operands = [tensor.type for tensor in op.input_tensors]
+        if not all(type.is_static for type in operands) or not all(type.dtype.numpy for type in op.types):
+            return unknown
+        try:
+            shapes = self._worker.call(planned_shapes, self._staged(op))
+        except RunError:
+            return unknown
+        # A kernel that leaves its result as it finds it has said nothing.
+        return [
+            type.with_shape(shape) if shape is not None and (shape or not (type.shape or op.has_effect)) else nothing
+            for type, shape, nothing in zip(op.types, shapes, unknown, strict=True)
+        ]
+
+    def _computed(self, op: Op) -> Sequence[Const | None]:
+        try:
+            arrays = _evaluated(op) or self._worker.call(BUILTIN.run, self._staged(op), [Call(None, {})])[0]
+        except RunError:
+            return [None] * len(op.outputs)
+        return [Const.from_raw(array, type.quant) for array, type in zip(arrays, op.types, strict=True)]
+
+    def _staged(self, op: Op) -> str:
+        results = tuple(Tensor(type.with_shape(())) for type in op.types)
+        inputs = [t for t in dict.fromkeys(op.input_tensors) if not isinstance(t, Const) and not t.is_variable]
+        model = Model([Graph(inputs, results, [op.rewired(op.inputs, results)])], self._format)
+        return stage(model, BUILTIN.format, "op", self._worker)
+
+
+def _stand_in(fact: Fact) -> Tensor:
+    return Tensor(fact.type) if fact.value is None else fact.value
+
+
+def _inferred(op: Op) -> Sequence[TensorType] | None:
+    if not all(tensor.type.ranked for tensor in op.input_tensors):
+        return None
+    if op.kind in _KEEPS_SHAPE and len(op.outputs) == 1 and op.input_tensors:
+        return [op.input_tensors[0].type]
+    try:
+        types = op.infer_all()
+    except Decline:
+        return None
+    except (IndexError, ArithmeticError):
+        raise ValueError("its operands do not fit") from None
+    if any(min(type.shape, default=0) < DYNAMIC for type in types):
+        raise ValueError("its result would have a negative size")
+    return types
+
+
+def _evaluated(op: Op) -> list[Array] | None:
+    """A short cut past the interpreter, since a loop asks on every turn."""
+    tensors = (*op.input_tensors, *op.outputs)
+    if len(op.outputs) != 1 or not is_exact(op) or any(t.type.quant or not t.type.is_static for t in tensors):
+        return None
+    try:
+        return [evaluate(op, [constant(value).raw for value in data_operands(op)])]
+    except Decline:
+        return None
+
+
+def _is_computable(op: Op, types: Sequence[TensorType]) -> bool:
+    operands = op.input_tensors
+    return (
+        not op.has_effect
+        and all(isinstance(tensor, Const) and tensor.type.size <= _MAX_TRACKED for tensor in operands)
+        and all(type.dtype.numpy is not None and type.size <= _MAX_TRACKED for type in types)
+    )

@@ -1,0 +1,94 @@
+"""Changing the element type at the ends, by adding or stripping QUANTIZE and DEQUANTIZE.
+
+No range is ever made up: a quantized input or output gets the grid that the model already has there.
+"""
+
+from circlefuse import ops
+from circlefuse.edit.boundary import Boundary
+from circlefuse.edit.plan import Side
+from circlefuse.ir import FLOAT32, INT8, UINT8, DType, Graph, Op, Tensor, TensorType
+
+_CONVERSIONS = (ops.Quantize, ops.Dequantize)
+
+
+def converted_type(graph: Graph, tensor: Tensor, side: Side, dtype: DType) -> TensorType | None:
+    """The type in which an input or output has these elements, if there is one."""
+    type = tensor.type
+    if not type.is_real or not type.ranked or (type.quant is not None and type.quant.per_channel):
+        return None
+    if dtype is FLOAT32:
+        return TensorType(type.shape)
+    quantized = type if type.quant is not None else _quantized_form(graph, tensor, side)
+    shifted = quantized and _shifted(quantized, dtype)
+    return shifted and shifted.with_shape(type.shape)
+
+
+def convert_input(boundary: Boundary, tensor: Tensor, type: TensorType) -> None:
+    graph, outer = boundary.graph, Tensor(type, f"{tensor.name}/{type.dtype}")
+    boundary.swap("input", tensor, outer)
+    quantized = tensor.type if type.quant is None else type
+    for op in [op for op in graph.users(tensor) if isinstance(op, _CONVERSIONS)]:
+        (result,) = op.outputs
+        if _is_same(result.type, type) and result not in graph.exposed:
+            graph.replace([op], {})
+            boundary.redirect(result, outer)
+        elif _shares_grid(result.type, quantized) or (result.type.quant is None and type.quant is not None):
+            boundary.substitute(op, _moved(op, outer))
+    if graph.users(tensor) or tensor in graph.exposed:
+        boundary.insert("input", _conversion(outer, tensor.type), tensor)
+
+
+def convert_output(boundary: Boundary, tensor: Tensor, type: TensorType) -> None:
+    graph, inner = boundary.graph, tensor
+    op = graph.producer(tensor)
+    if isinstance(op, _CONVERSIONS):
+        (operand,) = op.input_tensors
+        is_lossless = isinstance(op, ops.Dequantize) or _shares_grid(operand.type, tensor.type)
+        can_be_output = operand not in graph.exposed and graph.producer(operand) is not None
+        if can_be_output if _is_same(operand.type, type) else is_lossless:
+            inner = operand
+    outer = inner
+    if not _is_same(inner.type, type):
+        outer = Tensor(type, f"{tensor.name}/{type.dtype}")
+        boundary.insert("output", _conversion(inner, type), outer)
+    boundary.swap("output", tensor, outer)
+    if op is not None and not graph.users(tensor) and tensor not in graph.exposed:
+        graph.replace([op], {})
+
+
+def _quantized_form(graph: Graph, tensor: Tensor, side: Side) -> TensorType | None:
+    """The type that a float input is quantized to, or a float output dequantized from."""
+    for op in graph.users(tensor) if side == "input" else filter(None, [graph.producer(tensor)]):
+        if isinstance(op, (*_CONVERSIONS, ops.Transpose, ops.Reshaping)):
+            further = op.outputs[0] if side == "input" else op.input_tensors[0]
+            if found := further.type if further.type.quant else _quantized_form(graph, further, side):
+                return found
+    return None
+
+
+def _shifted(type: TensorType, dtype: DType) -> TensorType | None:
+    """The same 256 real numbers in the other 8-bit type."""
+    if type.quant is None or type.quant.per_channel or not {type.dtype, dtype} <= {INT8, UINT8}:
+        return None
+    zero_point = type.quant.zero_point - type.dtype.limits[0] + dtype.limits[0]
+    return TensorType(type.shape, dtype, type.quant._replace(zero_points=(zero_point,)))
+
+
+def _shares_grid(a: TensorType, b: TensorType) -> bool:
+    shifted = _shifted(a, b.dtype)
+    return shifted is not None and shifted.quant == b.quant
+
+
+def _is_same(a: TensorType, b: TensorType) -> bool:
+    return a.dtype is b.dtype and a.quant == b.quant
+
+
+def _conversion(x: Tensor, type: TensorType) -> Op:
+    return (ops.Dequantize(x) if type.quant is None else ops.Quantize(x)).typed(type)
+
+
+def _moved(op: Op, x: Tensor) -> Op:
+    """The conversion of another tensor. It is a new op, since its version depends on the types."""
+    moved = _conversion(x, op.type).rewired([x], op.outputs)
+    moved.origin = op.origin
+    return moved
