@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from circlefuse import ops
-from circlefuse.ir import FLOAT16, FLOAT32, Array, Const, Decline, Op, Shape, constant, require
+from circlefuse.ir import FLOAT16, FLOAT32, Array, Const, Decline, Op, constant, require
 from circlefuse.ir.encoding import quantize
 from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rules.simplify.evaluation import data_operands, evaluate, is_exact, moves
+from circlefuse.rules.simplify.views import reshaped_constant
 
 # What a result may add to the file: a few times what its op and tensors took, and enough for any shape.
 _SPARE_BYTES = 1024
@@ -29,7 +30,7 @@ def fold_constants(op: Op, m: Match) -> Replacement:
     data = [constant(value) for value in data_operands(op)]
     require(data)
     if isinstance(op, ops.Reshaping):
-        require(op.type.is_static and not (isinstance(op, ops.Reshape) and op.outputs[0] in m.graph.exposed))
+        require(not isinstance(op, ops.Reshape) or op.outputs[0] not in m.graph.exposed)  # an output needs an op
         return reshaped_constant(data[0], op.type.shape)
     room = _SPARE_BYTES + sum(const.storage.type.nbytes for const in set(data) if _dies_with_reader(const, m))
     largest = max(data, key=lambda const: const.type.size)
@@ -47,14 +48,6 @@ def fold_constants(op: Op, m: Match) -> Replacement:
         results = [_computed(op, data, largest, m)]
     _require_fits(sum(const.storage.type.nbytes for const in results), room)
     return dict(zip(op.outputs, results, strict=True))
-
-
-def reshaped_constant(const: Const, shape: Shape) -> Const:
-    """The same bytes where that is possible, so that weights which others read are not copied."""
-    type, blob = const.type, const.blob
-    if blob is None or blob.size != type.nbytes or const.is_packed or (type.quant and type.quant.per_channel):
-        return const.reshaped(shape)
-    return Const.in_blob(type.with_shape(shape), blob)
 
 
 def _require_fits(size: int, room: int) -> None:

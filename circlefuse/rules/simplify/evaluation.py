@@ -192,7 +192,7 @@ def _computed(op: Op, data: Sequence[Array]) -> Array:
             return np.full(integers(op.shape), x.item(), x.dtype)
         case OneHot():
             is_hot = constant(op.indices).raw[..., None] == np.arange(integers(op.depth)[0])
-            return np.where(np.moveaxis(is_hot, -1, op.axis), x.item(), data[1].item())
+            return np.asarray(np.where(np.moveaxis(is_hot, -1, op.axis), x.item(), data[1].item()))
         case ops.Reduction() if x.size and (x.dtype.kind == "f" or not isinstance(op, ops.Mean)):
             return np.asarray(_REDUCTIONS[op.kind](x, op.axes, keepdims=op.keep_dims))
     require(x.dtype.kind == "f")

@@ -1,0 +1,132 @@
+"""Chains of arithmetic, casts and reductions. Per-channel scales and shifts are `merge_affine`'s."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from circlefuse import ops
+from circlefuse.ir import BOOL, FLOAT32, INT32, INT64, UINT8, Array, Const, Decline, Value, constant, require
+from circlefuse.rewrite import Match, rule
+from circlefuse.rules.simplify.views import in_shape
+from circlefuse.rules.views import affine, parameters, split_constant
+
+# The types between which every runtime casts, each with those that hold all of its values.
+_WIDER = {BOOL: (UINT8, INT32, INT64, FLOAT32), UINT8: (INT32, INT64, FLOAT32), INT32: (INT64,)}
+
+
+@rule(exact=True)
+def absorb_negation(op: ops.Add | ops.Sub | ops.Neg, m: Match) -> Value:
+    """a + (−b)  ⇒  a − b
+
+    Also a − (−b) and −(−a).
+    """
+    require(op.type.quant is None)
+    if isinstance(op, ops.Neg):
+        return m.through(op.x, ops.Neg).x
+    a, b = (op.b, op.a) if isinstance(op, ops.Add) and m.peek(op.b, ops.Neg) is None else (op.a, op.b)
+    require(a is not b and op.type.rank <= 5)
+    return (ops.Sub if isinstance(op, ops.Add) else ops.Add)(a, m.absorb(b, ops.Neg).x)
+
+
+@rule
+def merge_reciprocal(op: ops.Mul | ops.Div, m: Match) -> Value:
+    """c ÷ (x·s)  ⇒  (c ÷ s) ÷ x
+
+    Also (c ÷ x)·s, and y·(1 ÷ x) where that takes no more divisions.
+    """
+    require(op.type.dtype is FLOAT32)
+    if isinstance(op, ops.Div):
+        numerator = constant(op.a)
+        x, scale = split_constant(m.absorb(op.b, ops.Mul))
+        require(scale.values.all(), "a scale is zero")
+        return ops.Div(_no_larger(numerator.values / scale.values, numerator, scale), x)
+    for quotient, factor in ((op.a, op.b), (op.b, op.a)):
+        if (div := m.peek(quotient, ops.Div)) is not None and isinstance(div.a, Const) and quotient is not factor:
+            require(div.type.shape == op.type.shape)
+            m.absorb(quotient, ops.Div)
+            if isinstance(factor, Const):
+                return ops.Div(_no_larger(div.a.values * factor.values, div.a, factor), div.b)
+            require(div.a.type.size == 1 and div.a.values.item() == 1 and div.b.type.rank == div.type.rank)
+            return ops.Div(factor, div.b)
+    raise Decline
+
+
+@rule
+def merge_constant_operands(op: ops.Add | ops.Mul, m: Match) -> Value:
+    """(x + a) + b  ⇒  x + (a + b)
+
+    And the same for MUL, for integers and for constants that vary along other axes than the last.
+    """
+    require(op.type.quant is None and op.type.dtype in (FLOAT32, INT32, INT64))
+    y, b = split_constant(op)
+    inner = m.peek(y, type(op))
+    if inner is None:
+        raise Decline
+    x, a = split_constant(inner)
+    m.exact = op.type.dtype is not FLOAT32
+    require(m.exact or any(c.type.size > max(c.type.shape[-1:], default=1) for c in (a, b)))
+    m.absorb(y, type(op))
+    require(np.prod(np.broadcast_shapes(a.type.shape, b.type.shape)) <= max(a.type.size, b.type.size))
+    combine = np.add if isinstance(op, ops.Add) else np.multiply
+    if not m.exact:
+        return replace(op, a=x, b=_no_larger(combine(a.values, b.values), a, b))
+    wide = combine(a.values.astype(np.float64), b.values)
+    require(np.all(np.abs(wide) < op.type.dtype.limits[1]), f"the new constant overflows {op.type.dtype}")
+    return replace(op, a=x, b=Const.from_raw(np.asarray(combine(a.raw, b.raw))))
+
+
+@rule
+def fold_shift_into_summand(op: ops.Add | ops.Sub, m: Match) -> Value:
+    """(W∗x + b + y) + t  ⇒  (W∗x + (b + t)) + y
+
+    As in the gates of a recurrent cell, whose bias is added after both of its products.
+    """
+    total = m.peek(split_constant(op)[0], ops.Add)
+    if total is None or op.type.dtype is not FLOAT32:
+        raise Decline
+    _, scale, shift = affine(op)
+    require((scale == 1).all() and total.a is not total.b)
+    for summand, other in ((total.a, total.b), (total.b, total.a)):
+        f = m.peek(summand, ops.Linear)
+        is_free = f is not None and f.activation is ops.Activation.NONE and m.is_private(summand)
+        if f is not None and is_free and f.out_channels == op.type.shape[-1]:
+            m.absorb(total.outputs[0], ops.Add)
+            m.absorb(summand, ops.Linear)
+            return ops.Add(replace(f, bias=Const(parameters(f)[1] + shift)), other)
+    raise Decline
+
+
+@rule
+def merge_reductions(op: ops.Reduction, m: Match) -> Value:
+    """mean(mean(x, a), b)  ⇒  mean(x, a ∪ b)
+
+    Likewise for sums, products, maxima and minima.
+    """
+    inner = m.absorb(op.x, type(op))
+    require(op.type.is_real or not isinstance(op, ops.Mean))  # a mean of integers rounds each time
+    is_choice = isinstance(op, ops.ReduceMax | ops.ReduceMin)
+    m.exact = is_choice or not op.type.is_real
+    require(not is_choice or inner.x.type.quant == inner.type.quant == op.type.quant)
+    left = [axis for axis in range(inner.x.type.rank) if inner.keep_dims or axis not in inner.axes]
+    axes = ops.vector(tuple(sorted({*inner.axes, *(left[axis] for axis in op.axes)})))
+    merged = replace(op, x=inner.x, axis=axes)
+    return in_shape(merged.typed(op.type.with_shape(merged.type.shape)), op.type.shape)
+
+
+@rule(exact=True)
+def merge_casts(op: ops.Cast, m: Match) -> Value:
+    """cast(cast(x))  ⇒  cast(x), or x
+
+    Where the first cast loses nothing.
+    """
+    x = m.through(op.x, ops.Cast).x
+    require(op.x.type.dtype in _WIDER.get(x.type.dtype, ()) and not any(v.type.quant for v in (x, op.x, op)))
+    require(op.type.dtype in (x.type.dtype, BOOL, INT32, INT64, FLOAT32))
+    return x if x.type.dtype is op.type.dtype else ops.Cast(x, x.type.dtype, op.type.dtype).typed(op.type)
+
+
+def _no_larger(values: Array, *operands: Const) -> Const:
+    require(np.size(values) <= max(const.type.size for const in operands), "the new constant would be larger")
+    require(all(const.storage.type.quant is None for const in operands), "the weights would be widened")
+    require(np.isfinite(values).all(), "the new constant is not finite")
+    return Const(values)

@@ -1,0 +1,46 @@
+"""Copies made for an op that broadcasts anyway."""
+
+from circlefuse import ops
+from circlefuse.ir import INT16, Op, Tensor, Value, integers, require
+from circlefuse.ir.types import broadcast_shapes
+from circlefuse.rewrite import Match, Replacement, rule
+from circlefuse.rules.simplify.dimensions import ShapeArithmetic, sizes_of
+from circlefuse.rules.simplify.views import bypassing, replacing
+
+_PORTABLE_RANK = 4  # every kernel broadcasts over this many axes
+
+
+@rule(exact=True)
+def remove_broadcast(op: ops.Tile | ops.BroadcastTo | ops.Fill, m: Match) -> Replacement:
+    """f(x, broadcast(y))  ⇒  f(x, y)
+
+    For BROADCAST_TO, FILL, and a TILE of axes of size 1, where x alone gives the result its shape.
+    """
+    copies = op.outputs[0]
+    original = op.value if isinstance(op, ops.Fill) else op.x
+    if isinstance(op, ops.Tile):
+        require(all(n == 1 or size == 1 for size, n in zip(op.x.type.shape, integers(op.multiples), strict=True)))
+    require(original.type.quant == op.type.quant and op.type.dtype is not INT16)  # some int16 kernels cannot
+
+    def direct(reader: Op) -> Value:
+        require(isinstance(reader, ops.Binary | ops.SelectV2) and not isinstance(reader, ops.Prelu))
+        require(reader.type.rank <= _PORTABLE_RANK)
+        others = [tensor for tensor in reader.input_tensors if tensor is not copies]
+        require(_keeps_shape(op, original, others, reader, m), f"{reader.name} would have a smaller result")
+        return replacing(reader, copies, original)
+
+    return bypassing(op, m, direct)
+
+
+def _keeps_shape(
+    op: ops.Tile | ops.BroadcastTo | ops.Fill, original: Value, others: list[Tensor], reader: Op, m: Match
+) -> bool:
+    if isinstance(op, ops.Tile) or op.type.is_static:
+        shape = original.type.shape
+        for other in others:
+            shape = broadcast_shapes(shape, other.type.shape)
+        return shape == reader.type.shape
+    arithmetic = ShapeArithmetic(m)
+    wanted = tuple(arithmetic.sizes(op.shape))
+    arithmetic.record()
+    return any(sizes_of(other, m) == wanted for other in others)

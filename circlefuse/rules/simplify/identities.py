@@ -1,0 +1,108 @@
+"""Ops that give back their operand."""
+
+import math
+
+import numpy as np
+
+from circlefuse import ops
+from circlefuse.ir import DYNAMIC, Const, Decline, Op, Value, constant, require
+from circlefuse.ops.ranges import is_implied, value_range
+from circlefuse.rewrite import Match, rule
+from circlefuse.rules.simplify.views import in_shape
+
+_NEUTRAL: dict[type[Op], int] = {ops.Add: 0, ops.Sub: 0, ops.Mul: 1, ops.Div: 1, ops.Pow: 1}
+_COMMUTATIVE = (ops.Add, ops.Mul, ops.Maximum, ops.Minimum)
+
+# A quantized 1 is a product of a step and a count, which float32 does not always make exact.
+_QUANTIZED_ONE = 1e-6
+# ADD keeps 15 spare bits at least, on the coarser of its operands' grids.
+_COARSEST_ZERO = 256
+
+
+@rule(exact=True)
+def remove_neutral_operand(op: ops.Binary, m: Match) -> Value:
+    """x·1  ⇒  x
+
+    Also x + 0, x − 0, x ÷ 1, x¹, and a MINIMUM or MAXIMUM whose bound x cannot reach.
+    """
+    x, other = (op.b, op.a) if isinstance(op, _COMMUTATIVE) and isinstance(op.a, Const) else (op.a, op.b)
+    const = constant(other)
+    require(type(op) in _NEUTRAL or isinstance(op, ops.Maximum | ops.Minimum))
+    require(const.type.size and x.type.dtype is op.type.dtype and _is_neutral(op, x, const, m))
+    require(x.type.quant == op.type.quant, f"{op.name} changes scale")
+    if ops.activation_of(m.root) is not ops.Activation.NONE:
+        require(x.type.shape == op.type.shape)
+        f = m.absorb(x, ops.Fusable)  # it takes over the activation
+        return _unless_broadcast(f.with_inputs(f.inputs).typed(f.type), const, op)
+    return _unless_broadcast(x, const, op)
+
+
+@rule(exact=True)
+def remove_identity(op: ops.Conversion | ops.Pool | ops.Resize | ops.Clamp, m: Match) -> Value:
+    """f(x) = x  ⇒  x
+
+    A CAST or QUANTIZE to the same type, a 1×1 pool, a resize to the same size, and an activation
+    whose bounds x already keeps.
+    """
+    x = op.x.type
+    require(x.dtype is op.type.dtype and x.quant == op.type.quant)
+    if isinstance(op, ops.Pool):
+        require(op.kernel == (1, 1) and all(w.stride == 1 or w.size == 1 for w in op.windows))
+    elif isinstance(op, ops.Resize):
+        require(x.shape[1:3] == op.type.shape[1:3] and DYNAMIC not in x.shape[1:3])
+    elif isinstance(op, ops.Clamp) and not is_implied(op.bounds, x):
+        low, high = _bounds(op.x, m)
+        require(op.bounds.low <= low and high <= op.bounds.high)
+    return op.x
+
+
+@rule(exact=True)
+def remove_select(op: ops.Select | ops.SelectV2, m: Match) -> Value:
+    """select(true, a, b)  ⇒  a"""
+    if op.a is op.b:
+        chosen = op.a
+    else:
+        condition = constant(op.condition).raw
+        require(condition.size and (condition.all() or not condition.any()))
+        chosen = op.a if condition.all() else op.b
+    others = [value.type for value in (op.condition, op.a, op.b) if value is not chosen]
+    require(chosen.type.shape == op.type.shape and (op.type.is_static or all(t.is_static for t in others)))
+    return chosen
+
+
+def _is_neutral(op: ops.Binary, x: Value, const: Const, m: Match) -> bool:
+    grid, own = x.type.quant, const.type.quant
+    if isinstance(op, ops.Maximum | ops.Minimum):
+        require(grid == own)  # their kernels compare what is stored
+        low, high = _bounds(x, m)
+        return bool(np.all(const.values <= low if isinstance(op, ops.Maximum) else const.values >= high))
+    if grid is None or own is None:
+        return grid is own and bool(np.all(const.rounded_values == _NEUTRAL[type(op)]))
+    if isinstance(op, ops.Add | ops.Sub):
+        return own.scale <= _COARSEST_ZERO * grid.scale and not const.rounded_values.any()
+    return isinstance(op, ops.Mul) and bool(np.all(np.abs(const.rounded_values - 1) <= _QUANTIZED_ONE))
+
+
+def _bounds(x: Value, m: Match) -> tuple[float, float]:
+    """The range of `x`. The ops that it rests on enter the match, so that the rewrite is checked with them."""
+    if x.type.quant is not None:
+        return x.type.real_range
+    low, high = value_range(x, m.graph)
+    if (low, high) != (-math.inf, math.inf) and not isinstance(x, Const):
+        while (op := m.peek(x, Op)) is not None:
+            m.seen_through.append(op)
+            if isinstance(op, ops.Clamp) or ops.activation_of(op) is not ops.Activation.NONE:
+                return low, high
+            # An average of numbers at a bound can round to just beyond it.
+            require(isinstance(op, ops.Movement | ops.MaxPool2D | ops.ResizeNearestNeighbor))
+            assert isinstance(op, ops.Movement | ops.Pool | ops.Resize)
+            x = op.x
+        raise Decline
+    return low, high
+
+
+def _unless_broadcast(x: Value, const: Const, op: Op) -> Value:
+    """A dynamic dimension may be 1, and then a constant of any other size would widen it."""
+    sizes = zip(reversed(const.type.shape), (*reversed(x.type.shape), *(1,) * const.type.rank), strict=False)
+    require(all(size in (1, own) for size, own in sizes), f"the constant of {op.name} widens its input")
+    return in_shape(x, op.type.shape)

@@ -1,0 +1,146 @@
+"""QUANTIZE and DEQUANTIZE ops that a model can do without."""
+
+from circlefuse import ops
+from circlefuse.ir import FLOAT32, INT8, INT16, UINT8, Const, Decline, Op, TensorType, Value, require
+from circlefuse.rewrite import Match, rule
+from circlefuse.rules.simplify.evaluation import data_operands
+
+_DEEPEST = 8
+
+_REQUANTIZABLE = {INT8: (INT8, UINT8, INT16), UINT8: (INT8, UINT8), INT16: (INT8, INT16)}
+# Kernels and delegates bound the ratio between an op's scales, so a result's grid may not move far.
+_RESCALING = (0.5, 16.0)
+
+# These pick stored numbers and never compute one, in every quantized type.
+_COPYING = (
+    ops.Reshaping, ops.Transpose, ops.Slice, ops.StridedSlice, ops.Gather, ops.GatherNd, ops.Pad, ops.MirrorPad,
+    ops.Concatenation, ops.Pack, ops.MaxPool2D, ops.ResizeNearestNeighbor, ops.ReduceMax, ops.ReduceMin,
+    ops.Maximum, ops.Minimum,
+)  # fmt: skip
+# The ops with an int8 kernel that is within a step or so, by the grid that it writes.
+_ON_ANY_GRID = (
+    ops.Add, ops.Sub, ops.Mul, ops.SquaredDifference, ops.Mean, ops.Sum, ops.Abs, ops.Rsqrt, ops.Exp, ops.Gelu,
+    ops.Elu, ops.LeakyRelu, ops.HardSwish,
+)  # fmt: skip
+_ON_OPERAND_GRID = (ops.AveragePool2D, ops.ResizeBilinear)
+_FIXED_GRIDS = {ops.Logistic: (1 / 256, -128), ops.Softmax: (1 / 256, -128), ops.Tanh: (1 / 128, 0)}
+
+
+@rule
+def merge_conversions(op: ops.Quantize | ops.Dequantize, m: Match) -> Value:
+    """quantize(dequantize(x))  ⇒  x, or quantize(x)
+
+    Also two QUANTIZE ops in a row, and a DEQUANTIZE after one. Exact if no rounding goes with it.
+    """
+    inner = m.peek(op.x, (ops.Quantize, ops.Dequantize))
+    if inner is None:
+        raise Decline
+    source, middle, result = inner.x.type, inner.type, op.type
+    require(all(_is_per_tensor(type) for type in (source, middle, result)) and not isinstance(inner.x, Const))
+    is_lossless = middle.quant is None or _relabels(source, middle)
+    if is_lossless:
+        m.seen_through.append(inner)
+    else:
+        m.absorb(op.x, ops.Quantize)
+        require(_covers(middle, source) or _covers(middle, result) or source.quant is result.quant, "it saturates")
+    if (source.dtype, source.quant) == (result.dtype, result.quant):
+        m.exact = is_lossless
+        return inner.x
+    # Between two grids, kernels rescale in fixed point; from or to float32 a relabelling changes nothing.
+    m.exact = (source.quant is None and _relabels(middle, result)) or (result.quant is None and is_lossless)
+    require(source.quant is None or result.quant is None or result.dtype in _REQUANTIZABLE[source.dtype])
+    return op.with_inputs([inner.x]).typed(result)
+
+
+@rule(exact=True)
+def copy_quantized(op: ops.Quantize, m: Match) -> Value:
+    """quantize(g(dequantize(x)))  ⇒  g(x)
+
+    Where g only moves or picks elements, and x is on the result's grid.
+    """
+    require(op.x.type.dtype is FLOAT32 and op.type.dtype in (INT8, UINT8) and _is_per_tensor(op.type))
+    require(m.peek(op.x, _COPYING))
+    return _copied(op.x, op.type, m, _DEEPEST)
+
+
+@rule
+def compute_quantized(op: ops.Quantize, m: Match) -> Value:
+    """quantize(f(dequantize(x)))  ⇒  f(x) in int8
+
+    For a float op that a converter left between int8 ones, where the target's int8 kernel is the faster.
+    """
+    f = m.peek(op.x, (*_ON_ANY_GRID, *_ON_OPERAND_GRID, *_FIXED_GRIDS))
+    if f is None or f.type.dtype is not FLOAT32 or op.type.dtype is not INT8 or (grid := op.type.quant) is None:
+        raise Decline
+    data = data_operands(f)
+    stored = {value: m.through(value, ops.Dequantize).x for value in data if not isinstance(value, Const)}
+    types = [value.type for value in stored.values()]
+    require(types and all(type.dtype is INT8 and _is_per_tensor(type) for type in (*types, op.type)))
+    require(f.type.rank <= 4 and (isinstance(f, ops.Arithmetic) or len(stored) == len(set(data))))
+    if isinstance(f, _ON_OPERAND_GRID):
+        require(types[0].quant == grid, f"{f.name} cannot change scale in int8")
+    elif fixed := _FIXED_GRIDS.get(type(f)):
+        require((grid.scale, grid.zero_point) == fixed, f"{f.name} has a fixed scale in int8")
+    require(not isinstance(f, ops.Rsqrt) or types[0].real_range[0] >= 0, f"{f.name} would fail on a negative number")
+    m.absorb(op.x, Op, activation=True)
+    literals = {value: Const(value.values) for value in data if isinstance(value, Const)}
+    return f.with_inputs([v and (stored.get(v) or literals.get(v) or v) for v in f.inputs]).typed(op.type)
+
+
+@rule
+def fold_requantization(op: ops.Quantize, m: Match) -> Value:
+    """quantize(f(x))  ⇒  f(x), written on the new grid
+
+    For convolutions, dense layers, ADD, SUB and MUL, also behind reshapes and concatenations.
+    """
+    require(op.x.type.dtype is op.type.dtype and _is_per_tensor(op.x.type) and _is_per_tensor(op.type))
+    require(op.x.type.quant != op.type.quant)
+    return _regridded(op.x, op.type, m, _DEEPEST)
+
+
+def _is_per_tensor(type: TensorType) -> bool:
+    """Float32, or quantized with one usable scale."""
+    return type.is_real and (type.quant is None or (not type.quant.per_channel and type.quant.scale > 0))
+
+
+def _relabels(a: TensorType, b: TensorType) -> bool:
+    """Whether both hold the same real numbers, as int8 and uint8 can."""
+    return (
+        a.quant is not None and b.quant is not None and a.quant.scale == b.quant.scale and a.real_range == b.real_range
+    )
+
+
+def _covers(wide: TensorType, narrow: TensorType) -> bool:
+    assert wide.quant is not None
+    (low, high), (least, greatest) = wide.real_range, narrow.real_range
+    return low - wide.quant.scale <= least and greatest <= high + wide.quant.scale
+
+
+def _copied(value: Value, result: TensorType, m: Match, depth: int) -> Value:
+    if m.peek(value, ops.Dequantize):
+        x = m.through(value, ops.Dequantize).x
+        require((x.type.dtype, x.type.quant) == (result.dtype, result.quant))
+        return x
+    require(depth > 0)
+    op = m.absorb(value, _COPYING)
+    require(op.type.rank <= 4)
+    data = (op.x,) if isinstance(op, ops.Pool | ops.Resize) else data_operands(op)
+    stored = {operand: _copied(operand, result, m, depth - 1) for operand in dict.fromkeys(data)}
+    return op.with_inputs([v and stored.get(v, v) for v in op.inputs]).typed(result.with_shape(op.type.shape))
+
+
+def _regridded(value: Value, result: TensorType, m: Match, depth: int) -> Value:
+    """`value` on the grid of `result`, with no op added."""
+    op = m.peek(value, (ops.Linear, ops.Add, ops.Sub, ops.Mul, ops.Reshaping, ops.Concatenation, ops.Quantize))
+    if op is None or depth == 0 or op.type.quant is None or result.quant is None:
+        raise Decline
+    type = result.with_shape(op.type.shape)
+    if isinstance(op, ops.Reshaping | ops.Concatenation):
+        moved = {part: _regridded(part, result, m, depth - 1) for part in dict.fromkeys(data_operands(op))}
+        m.absorb(value, Op)
+        return op.with_inputs([v and moved.get(v, v) for v in op.inputs]).typed(type)
+    low, high = _RESCALING
+    require(low <= result.quant.scale / op.type.quant.scale <= high, f"the scale of {op.name} would change too much")
+    require(op.type.dtype is not INT16 or not isinstance(op, ops.Add | ops.Sub))  # the scales pick their kernel
+    f = m.absorb(value, Op, activation=True)  # a clamp that the old range implied is now spelled out
+    return f.with_inputs(f.inputs).typed(type)
