@@ -16,17 +16,22 @@ DENSE_WIDTH = 4096
 DENSE_BYTES = 4 * DENSE_WIDTH**2
 
 
-def batch_normalized(x):
-    y = Conv2D(x, randn(CHANNELS, 1, 1, CHANNELS), randn(CHANNELS))
+def batch_normalized(x, kernel=3):
+    y = Conv2D(x, randn(CHANNELS, kernel, kernel, CHANNELS), randn(CHANNELS))
     return _typed(Add(Mul(y, positive(CHANNELS)), randn(CHANNELS)))
 
 
-def chain(ops):
-    """conv → mul → add, over and over."""
+def chain(ops, kernel=3):
+    """3×3 conv → mul → add, over and over."""
     y = _image()
     for _ in range(ops // 3):
-        y = batch_normalized(y)
+        y = batch_normalized(y, kernel)
     return Model([build_graph([y])])
+
+
+def pointwise_chain(ops):
+    """The same with 1×1 convs, which then merge with each other: twice the rewrites."""
+    return chain(ops, kernel=1)
 
 
 def fan_out(ops):
@@ -77,7 +82,7 @@ def _typed(op):
     return op.typed(op.type)
 
 
-KINDS = {kind.__name__: kind for kind in (chain, fan_out, region, subgraphs, weights)}
+KINDS = {kind.__name__: kind for kind in (chain, pointwise_chain, fan_out, region, subgraphs, weights)}
 
 if __name__ == "__main__":
     kind, size, path = sys.argv[1:]

@@ -1,8 +1,8 @@
 """From plain data to a flatbuffer, written front to back so that weights can be streamed last."""
 
 import struct
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from circlefuse.errors import ConversionError
 from circlefuse.formats.dialect import Dialect, Field
@@ -13,6 +13,7 @@ ALIGNMENT = 16
 MAX_FLATBUFFER_BYTES = 2**31 - 1
 
 _U32 = struct.Struct("<I")
+_PADDING = [bytes(size) for size in range(8)]
 
 
 class _Plan(NamedTuple):
@@ -28,11 +29,8 @@ class _Plan(NamedTuple):
     """Fields that the dialect lacks."""
 
 
-class _Payload(NamedTuple):
-    reference: int
-    blob: Blob
-    entry: int | None
-    """Where in the blob the reference points; None for a vector, which gets a length before it."""
+_Payload: TypeAlias = tuple[Blob, int | None]
+"""A blob, and where in it references point; None for a vector, which gets a length before it."""
 
 
 class Encoder:
@@ -43,32 +41,34 @@ class Encoder:
         self._origin = origin
         self._head = bytearray(4) + dialect.identifier
         self._plans: dict[tuple[str, ...], _Plan] = {}
-        self._shared: dict[bytes, list[int]] = {}
-        self._inside: list[_Payload] = []
-        self._outside: list[tuple[int, Blob]] = []
+        self._shared: dict[tuple[str, tuple[int, ...]], list[int]] = {}
+        self._inside: dict[_Payload, list[int]] = {}
+        self._outside: dict[Blob, list[int]] = {}
 
     def encode(self, model: Wire) -> list[bytes | Blob]:
         """The file's contents, in pieces."""
         head = self._head
         _U32.pack_into(head, 0, self._table(model, "Model"))
         # Per-channel zero points are eight bytes of zero for each channel of each tensor: write them once.
-        for elements, references in self._shared.items():
-            target = self._vector(elements, len(elements) // 8, is_wide=True)
+        for (code, values), references in self._shared.items():
+            target = self._numbers(code, values)
             for reference in references:
                 _U32.pack_into(head, reference, target - reference)
         pieces: list[bytes | Blob] = []
         end = len(head)
-        for reference, blob, entry in self._inside:
+        for (blob, entry), references in self._inside.items():
             length = _U32.pack(blob.size) if entry is None else b""
             gap = bytes(-(end + len(length)) % ALIGNMENT)
-            if end + len(gap + length) + blob.size > MAX_FLATBUFFER_BYTES:
-                raise ConversionError("the model does not fit the 2 GB of a flatbuffer")
-            _U32.pack_into(head, reference, end + len(gap) + (entry or 0) - reference)
+            for reference in references:
+                _U32.pack_into(head, reference, end + len(gap) + (entry or 0) - reference)
             pieces += [gap + length, blob]
-            end += len(gap + length) + blob.size
-        for reference, blob in self._outside:
+            end += len(gap) + len(length) + blob.size
+            if end > MAX_FLATBUFFER_BYTES:
+                raise ConversionError("the model does not fit the 2 GB of a flatbuffer")
+        for blob, references in self._outside.items():
             gap = bytes(-end % ALIGNMENT)
-            struct.pack_into("<Q", head, reference, end + len(gap))
+            for reference in references:
+                struct.pack_into("<Q", head, reference, end + len(gap))
             pieces += [gap, blob]
             end += len(gap) + blob.size
         return [bytes(head), *pieces]
@@ -80,51 +80,52 @@ class Encoder:
             if fields[name] not in (self._origin.fields(table)[name].default, [], ()):
                 raise self._cannot_hold(f"the field {table}.{name}")
         head = self._head
-        head += bytes(-(len(head) + 4) % alignment)
+        head += _PADDING[-(len(head) + 4) % alignment]
         position = len(head)
         head += pack(position - vtable, *[fields[n] if number is None else number(fields[n]) for n, number in cells])
-        for field, offset in references:
-            self._refer(position + offset, field, fields[field.name])
+        for (_, name, kind, _, member, _), offset in references:
+            value, reference = fields[name], position + offset
+            if name == "zero_point":
+                self._shared.setdefault((member, tuple(value)), []).append(reference)
+            elif (target := self._referent(kind, member, value)) is None:
+                self._defer(reference, value)
+            else:
+                _U32.pack_into(head, reference, target - reference)
         return position
 
-    def _refer(self, reference: int, field: Field, value: Any) -> None:
-        kind = field.kind
+    def _referent(self, kind: str, member: str, value: Any) -> int | None:
+        """Write what a field refers to, and give its position; None if it must wait for the end."""
         if kind == "vector":
-            elements = struct.pack(f"<{len(value)}{field.target}", *value)
-            if field.name == "zero_point":
-                self._shared.setdefault(elements, []).append(reference)
-                return
-            target = self._vector(elements, len(value), field.target in "qQd")
-        elif kind == "string":
+            return self._numbers(member, value)
+        if kind == "string":
             raw = raw_text(value)
-            target = self._vector(raw + b"\0", len(raw))
-        elif kind == "table":
-            target = self._table(value, field.target)
-        elif kind == "tables":
-            target = self._vector(bytes(4 * len(value)), len(value))
-            for cell, element in zip(range(target + 4, target + 4 + 4 * len(value), 4), value, strict=True):
-                _U32.pack_into(self._head, cell, self._table(element, field.target) - cell)
-        elif isinstance(value, Union):
-            target = self._table(value.fields or {}, value.table)
-        else:
-            self._defer(reference, value)
-            return
-        _U32.pack_into(self._head, reference, target - reference)
+            return self._vector(_U32.pack(len(raw)) + raw + b"\0")
+        if kind == "table":
+            return self._table(value, member)
+        if kind == "tables":
+            start = self._numbers("I", [0] * len(value))
+            distances = [self._table(fields, member) - start - 4 * cell for cell, fields in enumerate(value, 1)]
+            struct.pack_into(f"<{len(value)}I", self._head, start + 4, *distances)
+            return start
+        return self._table(value.fields or {}, value.table) if isinstance(value, Union) else None
 
     def _defer(self, reference: int, value: Blob | Foreign | Outside) -> None:
         if isinstance(value, Outside):
-            self._outside.append((reference, value.blob))
+            self._outside.setdefault(value.blob, []).append(reference)
         elif isinstance(value, Foreign):
-            self._inside.append(_Payload(reference, value.span, value.position - value.span.start))
+            self._inside.setdefault((value.span, value.position - value.span.start), []).append(reference)
         else:
-            self._inside.append(_Payload(reference, value, None))
+            self._inside.setdefault((value, None), []).append(reference)
 
-    def _vector(self, elements: bytes, length: int, is_wide: bool = False) -> int:
+    def _numbers(self, code: str, values: Sequence[float]) -> int:
+        return self._vector(struct.pack(f"<I{len(values)}{code}", len(values), *values), 8 if code in "qQd" else 4)
+
+    def _vector(self, data: bytes, alignment: int = 4) -> int:
+        """`data` begins with the length, and what follows that is aligned."""
         head = self._head
-        head += bytes(-(len(head) + 4) % (8 if is_wide else 4))
-        position = len(head)
-        head += _U32.pack(length) + elements
-        return position
+        head += _PADDING[-(len(head) + 4) % alignment]
+        head += data
+        return len(head) - len(data)
 
     def _compile(self, key: tuple[str, ...]) -> _Plan:
         table, *names = key

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import TypeVar
 
+from circlefuse.collector import collector_paused
 from circlefuse.errors import ModelError
 from circlefuse.formats import metadata, recognize
 from circlefuse.formats.calls import check_calls
@@ -35,16 +36,18 @@ from circlefuse.ir import (
 )
 from circlefuse.ir.check import order_faults
 from circlefuse.limits import current_limits, exceeded
-from circlefuse.ops import Composite, Linear
+from circlefuse.ops import Composite, Erf, FlexErf, Linear
 from circlefuse.ops.effects import may_have_effect
 from circlefuse.ops.shapes import settle_types
 
 _T = TypeVar("_T")
 
 _DEEPEST_COMPOSITE = 16  # deeper ones stay opaque
+_KNOWN_CUSTOM_OPS = (Erf.kind, FlexErf.kind)
 _COMPILED_OPS = ("CUSTOM:DISPATCH_OP", "CUSTOM:ethos-u", "CUSTOM:edgetpu-custom-op")
 
 
+@collector_paused()
 def read_model(source: Source) -> Model:
     dialect = recognize.dialect_of(source.blob.memory)
     return _Reader(Decoder(source.blob.memory, dialect), dialect).read(source)
@@ -100,14 +103,13 @@ class _Reader:
 
     def _read_buffers(self) -> list[Blob | None]:
         blobs: list[Blob | None] = [None]  # buffer 0 means "no data", whatever it holds
-        outside: dict[tuple[int, int], Blob] = {}
+        has_outside = False
         for buffer in self._wire.pop("buffers", [])[1:]:
             blob = buffer.get("data")
             if not (blob and blob.size) and buffer.get("offset", 0) > 1:
-                span = buffer["offset"], buffer.get("size", 0)
-                blob = outside.setdefault(span, self._decoder.blob(*span))
+                blob, has_outside = self._decoder.blob(buffer["offset"], buffer.get("size", 0)), True
             blobs.append(blob if blob and blob.size else None)
-        self._wire["has_outside_buffers"] = bool(outside)
+        self._wire["has_outside_buffers"] = has_outside
         return blobs
 
     def _blob(self, index: int) -> Blob | None:
@@ -178,12 +180,16 @@ class _Reader:
         kind, version = _at(self._kinds, wire.pop("opcode_index", 0), "operator code")
         inputs = [None if i == -1 else _at(tensors, i, "tensor") for i in wire.get("inputs", ())]
         output_indices = wire.pop("outputs", ())
-        outputs = tuple(_at(tensors, i, "tensor") for i in output_indices)
+        outputs = tuple([_at(tensors, i, "tensor") for i in output_indices])
         self._link(wire, tensors)
         if kind in _COMPILED_OPS:
             self._frozen.append(f"it is already compiled ({kind.removeprefix('CUSTOM:')})")
         is_plain = wire.keys() <= _PLAIN_FIELDS or not any(wire[name] for name in wire.keys() - _PLAIN_FIELDS)
-        has_effect = is_ordered or may_have_effect(kind) or any(t and t.is_variable for t in (*inputs, *outputs))
+        has_effect = is_ordered or bool([t for t in (*inputs, *outputs) if t and t.is_variable])
+        if kind in _KNOWN_CUSTOM_OPS:  # their custom options only repeat the types, and travel in `wire`
+            is_plain = True
+        else:
+            has_effect = has_effect or may_have_effect(kind)
         op: Op | None = self._composite(wire, inputs) if kind == Composite.kind and not is_ordered else None
         if is_plain and not has_effect:
             if _is_decoder(kind, inputs, outputs) and output_indices[0] not in ports and (stored := inputs[0]):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from circlefuse.collector import collector_paused
 from circlefuse.errors import ConversionError, RuleError
 from circlefuse.formats import metadata
 from circlefuse.formats.dialect import CIRCLE, DIALECTS
@@ -23,6 +24,7 @@ _PLACEHOLDER_CODE = 127
 _TABLE_BYTES = 256  # a generous guess at what a tensor or op takes, to tell whether 2 GB will do
 
 
+@collector_paused()
 def write_model(model: Model, format: Format | None = None) -> Pieces:
     """Serialize the model, in its own format unless another is given."""
     format = format or model.format

@@ -32,6 +32,7 @@ class Graph:
         self.exposed: set[Tensor] = set(self.outputs)
         """Tensors that are read from outside: outputs and signature entries."""
         self._positions: dict[Op, Position] = {}
+        self._order: list[Op] | None = None
         self._producers: dict[Tensor, Op] = {}
         self._users: dict[Tensor, dict[Op, None]] = {}  # a dict is a set with a stable order
         for index, op in enumerate(ops):
@@ -61,7 +62,9 @@ class Graph:
 
     def nodes(self) -> list[Op]:
         """Every op, in execution order."""
-        return sorted(self._positions, key=self._positions.__getitem__)
+        if self._order is None:
+            self._order = sorted(self._positions, key=self._positions.__getitem__)
+        return self._order.copy()
 
     def active_nodes(self) -> list[Op]:
         """The ops that an output or an effect depends on, in execution order."""
@@ -75,6 +78,7 @@ class Graph:
 
     def replace(self, old: Iterable[Op], new: Mapping[Op, Position]) -> None:
         """Take ops out and put others in. Readers follow by themselves, since they name tensors."""
+        self._order = None
         for op in old:
             self._remove(op)
         for op, position in new.items():
@@ -86,7 +90,7 @@ class Graph:
         graph.__dict__.update(self.__dict__)
         graph._positions = dict(self._positions)
         graph._producers = dict(self._producers)
-        graph._users = {tensor: dict(users) for tensor, users in self._users.items()}
+        graph._users = {tensor: users.copy() for tensor, users in self._users.items()}
         return graph
 
     def _add(self, op: Op, position: Position) -> None:
@@ -104,8 +108,8 @@ class Graph:
         del self._positions[op]
         for tensor in op.outputs:
             del self._producers[tensor]
-        for tensor in set(op.input_tensors):
-            users = self._users[tensor]
-            del users[op]
-            if not users:
-                del self._users[tensor]
+        for tensor in op.input_tensors:
+            if users := self._users.get(tensor):  # the op may read it twice
+                users.pop(op, None)
+                if not users:
+                    del self._users[tensor]

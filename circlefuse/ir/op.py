@@ -4,12 +4,29 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Generic, Self, TypeVar, dataclass_transform
 
 from circlefuse.ir.decline import Decline
 from circlefuse.ir.origin import Origin
 from circlefuse.ir.types import TensorType
 from circlefuse.ir.values import Tensor, Value, Wire
+
+
+_T = TypeVar("_T")
+
+
+class _Remembered(Generic[_T]):
+    """`functools.cached_property` without the lock that it takes in Python 3.11."""
+
+    def __init__(self, compute: Callable[[Any], _T]) -> None:
+        self._compute = compute
+        self._name = compute.__name__
+
+    def __get__(self, op: "Op", _: object = None) -> _T:
+        if op is None:
+            return self
+        value = op.__dict__[self._name] = self._compute(op)
+        return value
 
 
 class Op(Value):
@@ -35,14 +52,16 @@ class Op(Value):
     origin: Origin = Origin()
     version: int = 1
     wire: Wire | None = None
+    is_cleared: bool = False
+    """The engine has found that rules may see this op, and need not look again."""
     _types: tuple[TensorType, ...] | None = None
 
-    @property
+    @_Remembered
     def inputs(self) -> tuple[Value | None, ...]:
         """The operands in the formats' order; None where an optional one is left out."""
         return type(self)._get_inputs(self)
 
-    @property
+    @_Remembered
     def input_tensors(self) -> list[Tensor]:
         return [value for value in self.inputs if isinstance(value, Tensor)]
 
@@ -56,12 +75,12 @@ class Op(Value):
 
     @property
     def type(self) -> TensorType:
-        return self.outputs[0].type if self.outputs else self.types[0]
+        return self.outputs[0].type if self.outputs else (self._types or self.types)[0]
 
     @property
     def types(self) -> tuple[TensorType, ...]:
         if self.outputs:
-            return tuple(tensor.type for tensor in self.outputs)
+            return tuple([tensor.type for tensor in self.outputs])
         if self._types is None:
             self._types = self.infer_all()
         return self._types
@@ -99,13 +118,14 @@ class Op(Value):
 
     def rewired(self, inputs: Sequence[Value | None], outputs: tuple[Tensor, ...]) -> Self:
         op = object.__new__(type(self))
-        fields = op.__dict__
-        fields.update(self.__dict__)
+        fields = op.__dict__ = self.__dict__.copy()
+        fields["inputs"] = inputs = tuple(inputs)
+        fields.pop("input_tensors", None)
         if self.is_variadic:
-            fields[self.operand_names[0]] = tuple(inputs)
+            fields[self.operand_names[0]] = inputs
         else:
             fields.update(zip(self.operand_names, inputs, strict=True))
-        op.outputs = outputs
+        op.outputs, op.is_cleared = outputs, False
         return op
 
     def __repr__(self) -> str:

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from circlefuse.ir import QUANTIZED_TYPES, Blob, Const, Decline, Decode, Graph, Model, Op, Tensor, require
-from circlefuse.ops import Composite, Movement
+from circlefuse.ir import DYNAMIC, QUANTIZED_TYPES, Blob, Const, Decline, Decode, Graph, Model, Op, Tensor, require
+from circlefuse.ops import Composite, Movement, SpaceToBatch
 from circlefuse.ops.effects import routes_by_maximum
 from circlefuse.rewrite.patch import Patch
 from circlefuse.rewrite.target import Target
@@ -26,36 +26,61 @@ def require_sound_quantization(patch: Patch) -> None:
                 op.x.type.quant == op.type.quant or op.x.type.dtype is not op.type.dtype, f"{op.name} changes scale"
             )
     for op in patch.new:
-        if any(tensor.type.quant is None and tensor.type.dtype in QUANTIZED_TYPES for tensor in op.outputs):
-            operands = [tensor for tensor in op.input_tensors if tensor.type.dtype is op.type.dtype]
-            require(not any(t.type.quant for t in operands), "the range of a new intermediate result is unknown")
+        for result in op.outputs:
+            if result.type.dtype in QUANTIZED_TYPES and result.type.quant is None:
+                operands = [tensor for tensor in op.input_tensors if tensor.type.dtype is op.type.dtype]
+                require(not any(t.type.quant for t in operands), "the range of a new intermediate result is unknown")
+
+
+class _Weight(NamedTuple):
+    """What a patch must strictly lower, in this order, so that rewriting ends."""
+
+    unsupported: int
+    hidden: int
+    """Ops that move work into a dynamic batch, which counts as 1, so that no cost shows it."""
+    cost: int
+    ops: int
 
 
 def require_gain(patch: Patch, target: Target) -> None:
-    """Each patch strictly lowers (unsupported ops, cost, op count), so rewriting ends."""
-    before, after = _weight(patch.old, target), _weight(patch.new, target)
+    after = _weight(patch.new, target)
+    if not after.unsupported and not after.hidden and _cost_more(patch.old, after.cost, target):
+        return
+    before = _weight(patch.old, target)
     if after < before:
         return
-    if after[0] > before[0]:
+    if after.unsupported > before.unsupported:
         kind = next(op.kind for op in patch.new if not target.supports(op))
         raise Decline(f"the {target.name} target does not support this {kind}")
     raise Decline(f"it is no faster on the {target.name} target")
 
 
-def _weight(ops: Iterable[Op], target: Target) -> tuple[int, int, int]:
-    unsupported = cost = count = 0
+def _cost_more(ops: Iterable[Op], cost: int, target: Target) -> bool:
+    """Most patches are settled by this, with few questions to the target."""
+    for op in ops:
+        cost -= _cost(op, target)
+        if cost < 0:
+            return True
+    return False
+
+
+def _weight(ops: Iterable[Op], target: Target) -> _Weight:
+    unsupported = hidden = cost = count = 0
     for op in ops:
         if not isinstance(op, Decode):
             if not target.supports(op):  # what a refused composite holds is refused with it
-                unsupported += 1 + (_weight(op.body.nodes(), target)[0] if isinstance(op, Composite) else 0)
+                unsupported += 1 + (_weight(op.body.nodes(), target).unsupported if isinstance(op, Composite) else 0)
+            hidden += isinstance(op, SpaceToBatch) and op.type.shape[:1] == (DYNAMIC,)
             cost += _cost(op, target)
             count += 1
-    return unsupported, cost, count
+    return _Weight(unsupported, hidden, cost, count)
 
 
 def _cost(op: Op, target: Target) -> int:
     """A composite costs a shade less than its decomposition, so it stays wherever it is supported."""
-    return max(_weight(op.body.nodes(), target)[1] - 1 if isinstance(op, Composite) else int(target.cost(op)), 0)
+    if isinstance(op, Composite):
+        return max(sum(_cost(step, target) for step in op.body.nodes()) - 1, 0)
+    return 0 if isinstance(op, Decode) else max(int(target.cost(op)), 0)
 
 
 class SizeGate:
@@ -63,17 +88,21 @@ class SizeGate:
 
     def __init__(self, model: Model) -> None:
         self._readers = Counter(_blobs(model.ops()))
+        self._uncounted: list[Patch] = []  # the counts are needed only for a patch with large constants
         self._allowed = max(_GROWTH_BYTES, _GROWTH_SHARE * sum(blob.size for blob in self._readers))
 
     def __call__(self, patch: Patch) -> None:
-        added = {blob for blob in _blobs([*patch.new, *patch.rewired.values()]) if not self._readers[blob]}
-        growth = sum(blob.size for blob in added)
-        if growth > self._allowed:
-            growth -= sum(blob.size for blob, n in self._change(patch).items() if n < 0 and self._readers[blob] == -n)
-            require(growth <= self._allowed, f"the file would grow by {growth:,} bytes")
+        added = _blobs([*patch.new, *patch.rewired.values()])
+        if sum([blob.size for blob in added]) <= self._allowed:
+            return
+        while self._uncounted:
+            self._readers.update(self._change(self._uncounted.pop()))
+        growth = sum(blob.size for blob in set(added) if not self._readers[blob])
+        growth -= sum(blob.size for blob, n in self._change(patch).items() if n < 0 and self._readers[blob] == -n)
+        require(growth <= self._allowed, f"the file would grow by {growth:,} bytes")
 
     def commit(self, patch: Patch) -> None:
-        self._readers.update(self._change(patch))
+        self._uncounted.append(patch)
 
     @staticmethod
     def _change(patch: Patch) -> Counter[Blob]:
@@ -83,7 +112,7 @@ class SizeGate:
 
 
 def _blobs(ops: Iterable[Op]) -> list[Blob]:
-    return [value.blob for op in ops for value in op.inputs if isinstance(value, Const) and value.blob is not None]
+    return [t.blob for op in ops for t in op.input_tensors if t.blob is not None and isinstance(t, Const)]
 
 
 class RoundingGate:
@@ -92,20 +121,24 @@ class RoundingGate:
     def __init__(self, graph: Graph, requantize: bool) -> None:
         self._requantize = requantize
         ops = graph.nodes()
-        self._quantized = _Upstream(ops, lambda op: any(tensor.type.quant for tensor in op.outputs))
-        self._tie_breaking = _Upstream(ops, lambda op: routes_by_maximum(op.kind))
+        self._quantized = _Upstream(ops, _has_quantized_result)
+        self._tie_breaking = _Upstream(ops, lambda op: op.has_effect and routes_by_maximum(op.kind))
 
     def __call__(self, patch: Patch) -> None:
         if patch.exact:
             return
         require(not self._tie_breaking.is_changed_by(patch), "a tie in a later arg-max pool could break the other way")
-        operands = (tensor for op in patch.matched for tensor in op.input_tensors if not isinstance(tensor, Const))
-        patch.requantizes = self._quantized.is_changed_by(patch) or any(tensor.type.quant for tensor in operands)
+        quantized = [t for op in patch.matched for t in op.input_tensors if t.type.quant and not isinstance(t, Const)]
+        patch.requantizes = bool(quantized) or self._quantized.is_changed_by(patch)
         require(self._requantize or not patch.requantizes, "quantized values would change", REQUANTIZE)
 
     def commit(self, patch: Patch) -> None:
         self._quantized.commit(patch)
         self._tie_breaking.commit(patch)
+
+
+def _has_quantized_result(op: Op) -> bool:
+    return bool([tensor for tensor in op.outputs if tensor.type.quant])
 
 
 class _Upstream:

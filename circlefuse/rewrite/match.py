@@ -16,11 +16,13 @@ _LONGEST_AXIS = 1 << 24
 
 def is_rewritable(op: Op) -> bool:
     """Whether rules may see an op: it is pure, and its tensors are of known rank and sane size."""
-    for tensor in (*op.outputs, *op.input_tensors):
-        shape, _, _, ranked = tensor.type
-        if not ranked or (shape and max(shape) > _LONGEST_AXIS):
-            return False
-    return not op.has_effect
+    if not op.is_cleared:
+        for tensor in (*op.outputs, *op.input_tensors):
+            shape, _, _, ranked = tensor.type
+            if not ranked or (shape and max(shape) > _LONGEST_AXIS):
+                return False
+        op.is_cleared = not op.has_effect
+    return op.is_cleared
 
 
 class Match:
@@ -44,16 +46,20 @@ class Match:
         A producer that clamps its result is declined, unless the rule says with `activation` that
         it deals with it. It then finds a clamp that hides in a quantized range spelled out too.
         """
-        return self._take(value, kinds, activation, self.absorbed)
+        if (op := self.peek(value, kinds)) is None:
+            raise Decline
+        return self._take(op, activation, self.absorbed)
 
     def through(self, value: Value | None, kinds: _Kinds[_OpT], *, activation: bool = False) -> _OpT:
         """As `absorb`, for a cheap op that may stay for its other readers."""
-        return self._take(value, kinds, activation, self.seen_through)
+        if (op := self.peek(value, kinds)) is None:
+            raise Decline
+        return self._take(op, activation, self.seen_through)
 
     def peek(self, value: Value | None, kinds: _Kinds[_OpT]) -> _OpT | None:
         """The producer if it is of such a kind, only to decide what to absorb."""
         op = self.graph.producer(value) if isinstance(value, Tensor) else None
-        return op if isinstance(op, kinds) and is_rewritable(op) else None
+        return op if isinstance(op, kinds) and (op.is_cleared or is_rewritable(op)) else None
 
     def readers(self, value: Value) -> Collection[Op]:
         return self.graph.users(value) if isinstance(value, Tensor) else ()
@@ -62,10 +68,7 @@ class Match:
         """Whether a single op reads `value`, and nothing outside the graph does."""
         return len(self.readers(value)) == 1 and value not in self.graph.exposed
 
-    def _take(self, value: Value | None, kinds: _Kinds[_OpT], activation: bool, record: list[Op]) -> _OpT:
-        op = self.peek(value, kinds)
-        if op is None:
-            raise Decline
+    def _take(self, op: _OpT, activation: bool, record: list[Op]) -> _OpT:
         clamp = effective_activation(op, self.graph)
         taken = op
         if clamp is not activation_of(op):

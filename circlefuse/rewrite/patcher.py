@@ -1,14 +1,13 @@
 """From a rule's replacement to a patch."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
-from functools import partial
+from operator import attrgetter
 
-from circlefuse.ir import Const, Decode, Graph, Op, Opaque, Origin, Tensor, Value, require
+from circlefuse.ir import Const, Decline, Decode, Graph, Op, Opaque, Origin, Tensor, Value, require
 from circlefuse.ir.build import Placer, as_result, expressions
 from circlefuse.ir.graph import Position
 from circlefuse.ir.types import may_be_equal
-from circlefuse.ops import Movement, reshape
+from circlefuse.ops import Erf, Movement, reshape
 from circlefuse.rewrite.match import Match, is_rewritable
 from circlefuse.rewrite.patch import Patch
 from circlefuse.rewrite.storage import store_float, store_literals, stores_float16
@@ -59,9 +58,8 @@ class _Patcher:
         result = as_result(value)
         is_free = result is not None and result not in self._placer.claims
         want, got = tensor.type, value.type
-        require(
-            want.dtype is got.dtype and may_be_equal(want.shape, got.shape), f"the result would be {got}, not {want}"
-        )
+        if want.dtype is not got.dtype or not may_be_equal(want.shape, got.shape):
+            raise Decline(f"the result would be {got}, not {want}")
         if not is_free or (result is not None and isinstance(result[0], Movement)):
             require(want.quant == got.quant, f"{tensor.name} is quantized differently from its source")
         if not is_free and tensor in self._graph.exposed and not self._can_rename(value):
@@ -82,14 +80,14 @@ class _Patcher:
         """Each new op stands where the first result that uses it stood, so no cycle can form."""
         graph, placer = self._graph, self._placer
         live = set(expressions(needed.values())) if len(self._results) > 1 else None
-        finish, seen = partial(store_literals, float16=self._float16), set[Op]()
+        seen: set[Op] = set()
         by_owner: dict[Op, list[Op]] = {}
         for tensor in sorted(self._results, key=lambda tensor: graph.position(self._owners[tensor])):
             value = needed.get(tensor, self._results[tensor])
             ops = by_owner.setdefault(self._owners[tensor], [])
             for op in expressions([value], seen):
                 if live is None or op in live:
-                    ops += placer.place(op, f"{tensor.name}/{op.kind.lower()}", finish)
+                    ops += placer.place(op, f"{tensor.name}/{op.kind.lower()}", self._stored)
             if isinstance(value, Const) and tensor in needed:
                 ops += placer.decoders(value, tensor.name)
         for owner, ops in by_owner.items():
@@ -100,13 +98,20 @@ class _Patcher:
             for tensor in op.input_tensors:
                 if tensor not in written:
                     self._require_available(tensor, position)
-            require(not set(op.outputs).intersection(op.input_tensors))
+                elif tensor in op.outputs:
+                    raise Decline
+
+    def _stored(self, op: Op) -> Op:
+        return store_literals(op, self._float16)
 
     def _require_available(self, tensor: Tensor, position: Position) -> None:
-        require(not tensor.is_variable, f"{tensor.name} is a variable")
-        require(tensor not in self._results)
+        if tensor.is_variable:
+            raise Decline(f"{tensor.name} is a variable")
+        if tensor in self._results:
+            raise Decline
         producer = self._graph.producer(tensor)
-        require(producer is None or self._graph.position(producer) < position, f"{tensor.name} is computed too late")
+        if producer is not None and self._graph.position(producer) >= position:
+            raise Decline(f"{tensor.name} is computed too late")
 
     def _redirect(self, tensor: Tensor, result: Tensor) -> None:
         if result is tensor:
@@ -121,20 +126,23 @@ class _Patcher:
     def _dying(self, results: Iterable[Tensor]) -> dict[Op, None]:
         """The replaced ops, and all that only they needed."""
         graph = self._graph
-        kept = {*results, *(tensor for op in self._new for tensor in op.input_tensors)}.difference(self._results)
+        kept = set(results)
+        for op in self._new:
+            kept.update(op.input_tensors)
+        kept.difference_update(self._results)
         old = dict.fromkeys(self._owners.values())
-        pending, gone_readers = list(old), Counter[Tensor]()
+        pending = list(old)
+        gone_readers: dict[Tensor, int] = {}
 
         def is_unread(tensor: Tensor) -> bool:
-            return (
-                gone_readers[tensor] == len(graph.users(tensor)) and tensor not in kept and tensor not in graph.exposed
-            )
+            is_needed = tensor in kept or tensor in graph.exposed
+            return not is_needed and gone_readers.get(tensor, 0) == len(graph.users(tensor))
 
         while pending:
             for tensor in dict.fromkeys(pending.pop().input_tensors):
                 producer = graph.producer(tensor)
                 if producer is not None:
-                    gone_readers[tensor] += 1
+                    gone_readers[tensor] = gone_readers.get(tensor, 0) + 1
                     if producer not in old and not producer.has_effect and all(map(is_unread, producer.outputs)):
                         old[producer] = None
                         pending.append(producer)
@@ -150,6 +158,8 @@ class _Patcher:
 
     def _rewired(self, old: Mapping[Op, None]) -> dict[Op, Op]:
         graph, renames = self._graph, self._renames
+        if not renames:
+            return {}
         neighbours = {op: None for t in renames for op in (*graph.users(t), graph.producer(t)) if op and op not in old}
         return {
             op: op.rewired(
@@ -161,11 +171,11 @@ class _Patcher:
 
     def _assign_origins(self, old: Mapping[Op, None], rule: str, step: int) -> list[Origin]:
         """New ops get the union of what they replace. In a region, an op that is only moved keeps its own."""
-        replaced = dict.fromkeys([*self._matched, *(op for op in old if isinstance(op, Decode))])
-        union = Origin((), tuple(op.origin for op in replaced), rule, step)
-        versions = {op.kind: op.version for op in sorted(replaced, key=lambda op: op.version)}
+        replaced = dict.fromkeys(self._matched + [op for op in old if isinstance(op, Decode)])
+        union = Origin((), tuple([op.origin for op in replaced]), rule, step)
+        versions = {op.kind: op.version for op in sorted(replaced, key=attrgetter("version"))}
         shared = {Op.origin, *(union.parents if len(self._results) == 1 else ())}
-        known = {op.origin for op in (*old, *replaced)}
+        known = {*union.parents, *[op.origin for op in old]}
         carried = set()
         for op in self._new:
             op.version = max(op.version, versions.get(op.kind, 1))
@@ -173,8 +183,8 @@ class _Patcher:
                 op.origin = union
             else:  # an op from a decomposition comes from its composite too
                 op.origin = Origin((), (op.origin, *(() if op.origin in known else union.parents)), rule, step)
-            if not isinstance(op, Opaque):
-                op.wire = None  # only an opaque op's options are not in its record
+            if not isinstance(op, (Opaque, Erf)):
+                op.wire = None  # the others' options are in their records
             carried.add(op.origin)
         parents = {parent for origin in carried for parent in origin.parents}
         return [op.origin for op in old if op.origin not in parents]
@@ -182,6 +192,6 @@ class _Patcher:
 
 def _replaceable_producer(graph: Graph, tensor: Tensor) -> Op:
     op = graph.producer(tensor)
-    require(op is not None and is_rewritable(op))
-    assert op is not None
+    if op is None or not is_rewritable(op):
+        raise Decline
     return op

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
+from circlefuse.collector import collector_paused
 from circlefuse.errors import CirclefuseError, RuleError
-from circlefuse.ir import Decline, Decode, Graph, Model, Op
+from circlefuse.ir import Decline, Decode, Graph, Model, Op, Value
 from circlefuse.ops import activation_of
 from circlefuse.ops.composite import OWN_PREFIX
 from circlefuse.ops.shapes import sharpen_types
@@ -17,7 +18,7 @@ from circlefuse.rewrite.match import Match, is_rewritable
 from circlefuse.rewrite.patch import Patch
 from circlefuse.rewrite.patcher import make_patch
 from circlefuse.rewrite.pipeline import Pipeline, Stage
-from circlefuse.rewrite.rule import Rule
+from circlefuse.rewrite.rule import Replacement, Rule
 from circlefuse.rewrite.target import Target
 
 DEAD_CODE = "remove_dead_code"
@@ -37,6 +38,7 @@ class Settings:
     """Declines what is not worth doing. Another judge must see to it, as this one does, that rewriting ends."""
 
 
+@collector_paused()
 def rewrite(source: Model, settings: Settings) -> tuple[Model, Journal]:
     """The source is left as it is."""
     model, journal = source.copy(), Journal()
@@ -65,15 +67,16 @@ class _Runner:
         self._journal = journal
         self._size_gate = size_gate
         self._rounding_gate = RoundingGate(self._graph, settings.requantize)
+        self._has_unknown_shapes = not all(t.type.is_static for op in self._graph.nodes() for t in op.outputs)
 
     def run(self) -> None:
         self._remove_dead_code()
         stages = self._settings.pipeline.stages
         quiet = 0
         for stage in cycle(stages):
-            quiet = 0 if self._run_stage(stage) else quiet + 1
-            if quiet == len(stages):
+            if quiet == len(stages) or not self._has_budget():
                 break
+            quiet = 0 if self._run_stage(stage) else quiet + 1
 
     def _has_budget(self) -> bool:
         limit = self._settings.max_rewrites
@@ -96,14 +99,17 @@ class _Runner:
         ops = graph.nodes()
         pending = deque(reversed(ops) if stage.backward else ops)
         queued = set(ops)
-        while pending and self._has_budget():
+        while pending:
             op = pending.popleft()
             queued.discard(op)
             if op not in graph:
                 continue
-            changed |= sharpen_types(op)
-            if patch := self._first_patch(op, stage):
+            if self._has_unknown_shapes:
+                changed |= sharpen_types(op)
+            if (rules := stage.rules_for(op)) and (patch := self._first_patch(op, rules)):
                 self._commit(patch)
+                if not self._has_budget():
+                    break
                 changed = True
                 neighbours = [neighbour for neighbour in self._neighbours(patch) if neighbour not in queued]
                 queued.update(neighbours)
@@ -111,20 +117,24 @@ class _Runner:
         return changed
 
     def _neighbours(self, patch: Patch) -> list[Op]:
-        made = [*patch.new, *patch.rewired.values()]
-        readers = (reader for op in patch.new for reader in self._graph.succs(op))
-        return sorted({*made, *readers}, key=self._graph.position)
+        graph, near = self._graph, {*patch.new, *patch.rewired.values()}
+        for op in patch.new:
+            for tensor in op.outputs:
+                near.update(graph.users(tensor))
+        return sorted(near, key=graph.position)
 
-    def _first_patch(self, op: Op, stage: Stage) -> Patch | None:
-        rules = stage.rules_for(op)
-        if not rules or isinstance(op, Decode) or not op.outputs or not is_rewritable(op):
+    def _first_patch(self, op: Op, rules: Sequence[Rule]) -> Patch | None:
+        """Nearly every attempt is declined at once, so all that the attempts can share is made before them."""
+        if isinstance(op, Decode) or not op.outputs or not is_rewritable(op):
             return None
-        refusals = self._journal.refusals
+        refusals, bare = self._journal.refusals, without_activation(op)
+        m = Match(self._model, self._graph, op, exact=False)
         for rule in rules:
+            m.exact = rule.exact
             try:
-                return self._propose(rule, op)
+                return self._patch(rule, m, rule.function(op if rule.activation else bare, m))
             except Decline as decline:
-                if decline.reason:
+                if decline.args and decline.reason:
                     declined = Declined(rule.name, self._index, op.name, decline.reason, decline.flag)
                     refusals.setdefault(op, {})[rule.name] = declined
                 elif op in refusals:
@@ -133,15 +143,17 @@ class _Runner:
                 raise
             except Exception as error:
                 raise RuleError(f"the rule {rule.name} failed on {op.kind} {op.name!r}: {error!r}") from error
+            if m.absorbed or m.seen_through:
+                m = Match(self._model, self._graph, op, exact=False)
         return None
 
-    def _propose(self, rule: Rule, root: Op) -> Patch:
-        settings = self._settings
-        m = Match(self._model, self._graph, root, rule.exact)
-        replacement = rule.function(root if rule.activation else without_activation(root), m)
-        results = dict(replacement) if isinstance(replacement, Mapping) else {root.outputs[0]: replacement}
-        if not rule.activation and (output := root.outputs[0]) in results:
-            results[output] = with_activation(results[output], activation_of(root), output.type, settings.target)
+    def _patch(self, rule: Rule, m: Match, replacement: Replacement) -> Patch:
+        settings, output = self._settings, m.root.outputs[0]
+        if not isinstance(replacement, (Value, Mapping)):
+            raise TypeError(f"it must return a value or decline, and gave {type(replacement).__name__}")
+        results = {output: replacement} if isinstance(replacement, Value) else dict(replacement)
+        if not rule.activation and output in results:
+            results[output] = with_activation(results[output], activation_of(m.root), output.type, settings.target)
         patch = make_patch(rule.name, self._index, len(self._journal.patches), m, results)
         require_sound_quantization(patch)
         settings.judge(patch, settings.target)

@@ -32,29 +32,25 @@ _BIAS_LIMITS = {INT32: 2**30, INT64: 2**39}
 
 def stores_float16(ops: Iterable[Op]) -> bool:
     """Whether these ops have float constants, and keep all of them in float16."""
-    stored = {
-        tensor.storage.type.dtype
-        for op in ops
-        if not isinstance(op, Decode)
-        for tensor in op.inputs
-        if isinstance(tensor, Const) and tensor.type.dtype is FLOAT32
-    }
-    return stored == {FLOAT16}
+    found = False
+    for op in ops:
+        for tensor in () if isinstance(op, Decode) else op.inputs:
+            if isinstance(tensor, Const) and tensor.type.dtype is FLOAT32:
+                if tensor.storage.type.dtype is not FLOAT16:
+                    return False
+                found = True
+    return found
 
 
 def store_literals(op: Op, float16: bool) -> Op:
     """`op` is placed. Declines if its constants cannot be stored faithfully."""
     if isinstance(op, Linear):
         op = _with_bias(op)
-    inputs = op.inputs
-    quantized = next((v.type for v in inputs if v is not None and v.type.quant and v.type.is_real), None)
-    if isinstance(op, Linear) and op.x.type.quant is not None:
-        return _store_parameters(op)
-    if not any(_is_literal(value) for value in inputs):
-        return op
-    if quantized is None or isinstance(op, Linear):
-        return op.rewired([store_float(value, float16) for value in inputs], op.outputs)
-    return op.rewired([_per_tensor(v, quantized.dtype) if _is_literal(v) else v for v in inputs], op.outputs)
+        if op.x.type.quant is not None:
+            return _store_parameters(op)
+    elif quantized := [t.type.dtype for t in op.input_tensors if t.type.quant and t.type.is_real]:
+        return op.rewired([_per_tensor(v, quantized[0]) if _is_literal(v) else v for v in op.inputs], op.outputs)
+    return op.rewired([store_float(value, float16) for value in op.inputs], op.outputs) if float16 else op
 
 
 def store_float(value: Value | None, float16: bool) -> Value | None:

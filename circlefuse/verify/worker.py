@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar, cast
 
 from circlefuse.errors import CirclefuseError, WriteError
 from circlefuse.formats.files import write_file
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-DEFAULT_TIMEOUT = 300.0
 COPIES_HELD = 8
 """How many times the size of a run's inputs and outputs it takes to compare them."""
 
@@ -36,6 +35,10 @@ _SENT_FROM_OUTSIDE = ("SIGHUP", "SIGINT", "SIGKILL", "SIGTERM")
 
 class RunError(Exception):
     """A runtime refused a model or crashed on it."""
+
+
+class _CrashError(RunError):
+    pass
 
 
 class Worker:
@@ -68,6 +71,12 @@ class Worker:
     def call(self, function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """Run an importable function in the child."""
         request = pickle.dumps((function, args, kwargs), pickle.HIGHEST_PROTOCOL)
+        if self._process is not None:
+            with contextlib.suppress(_CrashError):  # a kernel may have damaged the heap in an earlier call
+                return cast(_T, self._exchange(request))
+        return cast(_T, self._exchange(request))
+
+    def _exchange(self, request: bytes) -> object:
         limits = current_limits()
         process = self._process = self._process or _start(self._scratch())
         assert process.stdin is not None
@@ -77,7 +86,7 @@ class Worker:
             with watchdog:
                 pickle.dump((request, limits.memory * GIB / COPIES_HELD), process.stdin)
                 process.stdin.flush()
-                reply: tuple[Outcome, _T] = pickle.load(process.stdout)
+                reply: tuple[Outcome, object] = pickle.load(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             raise self._loss(process, watchdog.passed) from None
         except BaseException:
@@ -105,7 +114,7 @@ class Worker:
         if cause in _SENT_FROM_OUTSIDE:
             hint = ", perhaps for lack of memory" if cause == "SIGKILL" else ""
             return CirclefuseError(f"the worker that runs the model was killed ({cause}){hint}; nothing was verified")
-        return RunError(f"it crashed ({cause})")
+        return _CrashError(f"it crashed ({cause})")
 
     def _scratch(self) -> Path:
         try:
