@@ -36,7 +36,11 @@ class Edited:
             "before": outline(self.source),
             "after": outline(self.model),
             "notes": list(self.notes),
-            "verification": {"status": status, **{key: list(checks) for key, checks in asdict(checked).items()}},
+            "verification": {
+                "status": status,
+                "model": [asdict(check) for check in checked.model],
+                "rewrites": [asdict(check) for check in checked.rewrites],
+            },
         }
 
 

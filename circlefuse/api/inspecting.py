@@ -1,21 +1,47 @@
 """The facts about a model."""
 
-from collections import Counter
+import io
+import zipfile
+from collections.abc import Iterator
 from typing import Any
 
+from circlefuse.api.files import ModelLike, load
 from circlefuse.formats.declarations import declared_type
-from circlefuse.ir import Graph, Model, Tensor
+from circlefuse.ir import Blob, Graph, Model, Op, Tensor
+from circlefuse.report.inventory import cost_of, weights_by_encoding
+from circlefuse.report.summary import _census as census
+from circlefuse.rewrite import Target
+from circlefuse.targets import Profile, target_named
+
+INSPECTION_VERSION = 1
+
+
+def inspect(model: ModelLike, *, target: str | Target | None = None) -> dict[str, Any]:
+    """The facts about a model, in the format of schema/inspection.schema.json. Nothing is run."""
+    chosen = target_named(target) if isinstance(target, str) else target
+    loaded = load(model)
+    entries = sorted({0, *(signature.subgraph for signature in loaded.signatures)})
+    return {
+        "format": "circlefuse-inspection",
+        "version": INSPECTION_VERSION,
+        **outline(loaded),
+        "subgraphs": len(loaded.graphs),
+        "frozen": loaded.frozen,
+        "weights": weights_by_encoding(loaded),
+        "costs": [{"subgraph": index, **cost_of(loaded.graphs[index])} for index in entries],
+        "metadata": [{"name": entry.name, "bytes": entry.blob.size} for entry in loaded.metadata],
+        "attached_files": _attached_files(loaded.tail),
+        "target": None if chosen is None else _fit(loaded, chosen),
+    }
 
 
 def outline(model: Model) -> dict[str, Any]:
     """The size, ops and interface of a model that was read from a file."""
     assert model.source is not None
-    main, kinds = model.graphs[0], Counter(op.kind for op in model.compute_ops())
+    main = model.graphs[0]
     return {
         "file_format": model.format,
-        "bytes": model.source.blob.size,
-        "compute_ops": kinds.total(),
-        "ops": dict(sorted(kinds.items())),
+        **census(model, model.source.blob.size),
         "inputs": [_port(tensor.name, tensor, main) for tensor in main.inputs],
         "outputs": [_port(tensor.name, tensor, main) for tensor in main.outputs],
         "signatures": [
@@ -28,6 +54,35 @@ def outline(model: Model) -> dict[str, Any]:
             for signature in model.signatures
         ],
     }
+
+
+def _attached_files(tail: Blob | None) -> list[dict[str, Any]]:
+    """Only the zip's directory is read. A tail that is no zip is listed without a name."""
+    if tail is None:
+        return []
+    try:
+        with zipfile.ZipFile(io.BytesIO(tail.view())) as archive:
+            return [{"name": member.filename, "bytes": member.file_size} for member in archive.infolist()]
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        return [{"name": "", "bytes": tail.size}]
+
+
+def _fit(model: Model, target: Target) -> dict[str, Any]:
+    fit: dict[str, list[dict[str, Any]]] = {"unsupported": [], "fallback": []}
+    for subgraph, graph in enumerate(model.graphs):
+        for op in Model([graph]).compute_ops():
+            for verdict, reason in _objections(op, target):
+                fit[verdict].append({"subgraph": subgraph, "kind": op.kind, "name": op.name, "reason": reason})
+    return {"name": target.name, **fit}
+
+
+def _objections(op: Op, target: Target) -> Iterator[tuple[str, str]]:
+    """A user's target need not give reasons."""
+    if not target.supports(op):
+        explain = getattr(target, "why_unsupported", None)
+        yield "unsupported", (explain and explain(op)) or "the target gives no reason"
+    elif isinstance(target, Profile) and (reason := target.why_fallback(op)):
+        yield "fallback", reason
 
 
 def _port(name: str, tensor: Tensor, graph: Graph) -> dict[str, Any]:

@@ -1,2 +1,21 @@
-def inspect() -> None:
-    raise NotImplementedError
+from typing import Annotated
+
+import typer
+
+from circlefuse.cli import console, options
+
+
+def inspect(
+    model: options.ModelPath,
+    target: Annotated[str | None, typer.Option("--target", help="List the ops that this runtime cannot take.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show a model's interface, ops, weights, arithmetic, memory and metadata."""
+    from circlefuse.api import inspecting
+    from circlefuse.report.inspection import render_inspection
+
+    facts = inspecting.inspect(model, target=target)
+    if as_json:
+        console.show_json(facts)
+    else:
+        console.show(render_inspection(facts))

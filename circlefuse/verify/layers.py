@@ -1,0 +1,181 @@
+"""Comparing two models layer by layer. They may differ in ops, names, format and quantization."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from circlefuse.formats.origin_tables import has_origin_tables
+from circlefuse.ir import Array, Const, Graph, Model, Tensor, TensorType
+from circlefuse.ir.encoding import dequantize, quantize
+from circlefuse.ir.types import may_be_equal
+from circlefuse.verify import probes, tolerance
+from circlefuse.verify.observing import Staged
+from circlefuse.verify.runtimes import BUILTIN, Call
+from circlefuse.verify.samples import Samples, sample_calls
+from circlefuse.verify.tolerance import Tolerance
+from circlefuse.verify.verifier import allowed_between
+from circlefuse.verify.worker import RunError, Worker
+
+
+class Pair(NamedTuple):
+    a: Tensor
+    b: Tensor
+    matched_by: str
+
+
+class Layer(NamedTuple):
+    pair: Pair
+    error: float
+    """Relative to the size of A's values."""
+    agrees: bool
+
+
+def paired_layers(a: Model, b: Model) -> list[Pair]:
+    """The tensors of the main graphs that should hold the same values, in A's order."""
+    first, second = a.graphs[0], b.graphs[0]
+    keys: dict[str, Callable[[Graph, Tensor], Hashable]] = {"name": _name, "origin": _origin, "position": _position}
+    if not (has_origin_tables(a) or has_origin_tables(b)):
+        del keys["origin"]
+    pairs: dict[Tensor, Pair] = {}
+    for matched_by, key in keys.items():
+        taken = {pair.b for pair in pairs.values()}
+        ours, theirs = _keyed(first, key, matched_by), _keyed(second, key, matched_by)
+        for label, tensor in ours.items():
+            other = theirs.get(label)
+            if other and other not in taken and tensor not in pairs and _are_comparable(tensor.type, other.type):
+                pairs[tensor] = Pair(tensor, other, matched_by)
+    return [pairs[tensor] for tensor in _computed(first) if tensor in pairs]
+
+
+def compare_layers(a: Model, b: Model, worker: Worker, samples: Samples | None, limit: float | None) -> list[Layer]:
+    """Raises RunError if the two cannot be run on the same inputs. A's inputs get the sizes that B fixes."""
+    inputs, pairs = _paired_inputs(a.graphs[0], b.graphs[0]), paired_layers(a, b)
+    if not pairs:
+        raise RunError("no tensor of one has the name, the origin or the place of a like tensor of the other")
+    staged = Staged.of(a, "a", worker), Staged.of(b, "b", worker)
+    usual = allowed_between(a, b, requantized=_is_quantized(a) != _is_quantized(b))
+    probed = [
+        _Probed((staged[0].addresses[p.a][1], staged[1].addresses[p.b][1]), (p.a.type, p.b.type), _allowed(p, usual))
+        for p in pairs
+    ]
+    if limit is not None:
+        probed = [each._replace(allowed=Tolerance(limit, each.allowed.by_rms)) for each in probed]
+    for other, tensor in inputs.items():
+        tensor.type = tensor.type.with_shape(tuple(map(max, tensor.type.shape, other.type.shape)))
+    errors = []
+    for style in probes.STORED_SHAPES if samples is None else [None]:
+        calls = sample_calls(a, samples or {}) if style is None else probes.probe_calls(a, style)
+        steps = [_fed(call, a.graphs[0], inputs) for call in calls if call.signature is None]
+        try:
+            verdicts = worker.call(_run_both, [each.path for each in staged], steps, probed)
+            return [Layer(pair, *verdict) for pair, verdict in zip(pairs, verdicts, strict=True)]
+        except RunError as error:
+            errors.append(error)
+    raise RunError(f"one of them does not run: {errors[0]}")
+
+
+class _Probed(NamedTuple):
+    indices: tuple[int, int]
+    types: tuple[TensorType, TensorType]
+    allowed: Tolerance
+
+
+def _run_both(
+    paths: Sequence[str], steps: Sequence[Sequence[Call]], probed: Sequence[_Probed]
+) -> list[tuple[float, bool]]:
+    """In the worker, so that only the verdicts travel."""
+    sessions = [BUILTIN.open(path, experimental_preserve_all_tensors=True) for path in paths]
+    verdicts = [(0.0, True)] * len(probed)
+    for calls in steps:
+        for session, call in zip(sessions, calls, strict=True):
+            session.run(call)
+        for place, (indices, types, allowed) in enumerate(probed):
+            values = [session.interpreter.get_tensor(index) for session, index in zip(sessions, indices, strict=True)]
+            ours, theirs = ([_real(value, type)] for value, type in zip(values, types, strict=True))
+            worst, agrees = verdicts[place]
+            verdicts[place] = max(worst, allowed.error(ours, theirs)), agrees and allowed.allows(ours, theirs)
+    return verdicts
+
+
+def _is_quantized(model: Model) -> bool:
+    return any(tensor.type.quant for tensor in _computed(model.graphs[0]))
+
+
+def _allowed(pair: Pair, usual: Tolerance) -> Tolerance:
+    a, b = pair.a.type, pair.b.type
+    if (a.dtype, a.quant) != (b.dtype, b.quant):
+        return tolerance.REQUANTIZED
+    return usual._replace(exact_integers=False) if a.quant is None and a.is_real else Tolerance(0)
+
+
+def _fed(call: Call, graph: Graph, inputs: dict[Tensor, Tensor]) -> tuple[Call, Call]:
+    """A's call and B's. Where only B's input is quantized, A's gets the same rounded numbers."""
+    ours, theirs = dict(zip(graph.inputs, call.inputs.values(), strict=True)), []
+    for other, tensor in inputs.items():
+        theirs.append(_stored(ours[tensor], tensor.type, other.type))
+        if tensor.type.quant is None:
+            ours[tensor] = _stored(theirs[-1], other.type, tensor.type)
+    first, second = (Call(None, {str(i): value for i, value in enumerate(side)}) for side in (ours.values(), theirs))
+    return first, second
+
+
+def _paired_inputs(first: Graph, second: Graph) -> dict[Tensor, Tensor]:
+    """For each input of the second, that of the first: by name if all are found so, and else by position."""
+    named = {tensor.name: tensor for tensor in first.inputs}
+    if len(named) == len(first.inputs) and all(tensor.name in named for tensor in second.inputs):
+        inputs = {tensor: named[tensor.name] for tensor in second.inputs}
+    elif len(first.inputs) == len(second.inputs):
+        inputs = dict(zip(second.inputs, first.inputs, strict=True))
+    else:
+        raise RunError("their inputs do not correspond")
+    for other, tensor in inputs.items():
+        if not _are_comparable(tensor.type, other.type):
+            raise RunError(f"the input {tensor.name!r} is {tensor.type} in one and {other.type} in the other")
+    return inputs
+
+
+def _computed(graph: Graph) -> list[Tensor]:
+    return [
+        t for op in graph.nodes() for t in op.outputs if not isinstance(t, Const) and t.type.dtype.numpy is not None
+    ]
+
+
+def _keyed(graph: Graph, key: Callable[[Graph, Tensor], Hashable], kind: str) -> dict[Hashable, Tensor]:
+    """Of several ops with one origin the last gives its result. A name that repeats tells nothing."""
+    labelled = [(label, tensor) for tensor in _computed(graph) if (label := key(graph, tensor)) is not None]
+    counts = Counter(label for label, _ in labelled)
+    return {label: tensor for label, tensor in labelled if kind == "origin" or counts[label] == 1}
+
+
+def _name(_: Graph, tensor: Tensor) -> Hashable:
+    return tensor.name or None
+
+
+def _origin(graph: Graph, tensor: Tensor) -> Hashable:
+    """The last op of the first model that went into the tensor, and which of its results this is."""
+    op = graph.producer(tensor)
+    assert op is not None
+    sources = [source for source in op.origin.sources() if source.subgraph == 0]
+    return (sources[-1].position, sources[-1].name, op.outputs.index(tensor)) if sources else None
+
+
+def _position(graph: Graph, tensor: Tensor) -> Hashable:
+    return graph.outputs.index(tensor) if tensor in graph.outputs else None
+
+
+def _are_comparable(a: TensorType, b: TensorType) -> bool:
+    fits = not (a.ranked and b.ranked) or may_be_equal(a.shape, b.shape)
+    return fits and (a.dtype is b.dtype or (a.is_real and b.is_real))
+
+
+def _real(value: Array, type: TensorType) -> Array:
+    return value if type.quant is None else dequantize(value, type.quant).astype(np.float32)
+
+
+def _stored(value: Array, given: TensorType, wanted: TensorType) -> Array:
+    if (given.dtype, given.quant) == (wanted.dtype, wanted.quant):
+        return value
+    real = _real(value, given)
+    return real if wanted.quant is None else quantize(real, wanted.quant, wanted.dtype)
