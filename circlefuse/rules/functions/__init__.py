@@ -1,6 +1,24 @@
 """Functions that an exporter has spelled out."""
 
 from circlefuse.rewrite import Rule
+from circlefuse.rules.functions import arithmetic, clamps, gates, norms, rectifiers, rope, softmax
 
-RECOGNIZE: tuple[Rule, ...] = ()
-LOWER: tuple[Rule, ...] = ()
+NORMS: tuple[Rule, ...] = (norms.fuse_instance_norm, norms.fuse_rms_norm, norms.simplify_norm)
+"""These come before all else: even the removal of a no-op can take a piece out of a norm."""
+
+RECOGNIZE: tuple[Rule, ...] = (
+    gates.fuse_gelu,
+    gates.fuse_hard_swish,
+    rectifiers.fuse_prelu,
+    softmax.fuse_softmax,
+    softmax.fuse_logistic,
+    rope.fuse_rope,
+    clamps.fuse_bounds,
+    clamps.merge_clamps,
+    arithmetic.sum_to_mean,
+    arithmetic.keep_reduced_dims,
+    norms.fold_affine_into_norm,
+)
+
+LOWER: tuple[Rule, ...] = (arithmetic.fuse_rsqrt, arithmetic.fuse_squared_difference, arithmetic.simplify_power)
+"""Pieces of larger functions, which must have had their turn."""
