@@ -1,29 +1,60 @@
 """Reading and writing files: mapped on the way in, streamed and atomic on the way out."""
 
+import contextlib
 import mmap
 import os
-import secrets
 import shutil
-from collections.abc import Iterable
+import stat
+import tempfile
+import weakref
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 from circlefuse.errors import ModelError, WriteError
 from circlefuse.ir import Blob, Format, Source
 
 StrPath = str | os.PathLike[str]
 
+_SMALLEST_MAPPED = 16 << 20  # a smaller file is read, and is then safe from whatever happens to it
+_SMALLEST_SPLICED = 1 << 20
+_CAN_REPLACE_MAPPED_FILES = os.name != "nt"
+_OPEN_FILES = "/proc/self/fd"
+
+
+class _MappedFile(mmap.mmap):
+    descriptor: int
+
+    @classmethod
+    def of(cls, file: BinaryIO) -> Self:
+        mapped = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapped.descriptor = os.dup(file.fileno())
+        weakref.finalize(mapped, os.close, mapped.descriptor)
+        return mapped
+
 
 def open_source(path: StrPath) -> Source:
     try:
         with open(path, "rb") as file:
-            try:
-                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            except (ValueError, OSError):  # empty files and pipes cannot be mapped
-                return Source(Blob(file.read()))
-            return Source(Blob(memory), os.fspath(path))
-    except OSError as error:
+            status = os.fstat(file.fileno())
+            if stat.S_ISCHR(status.st_mode):  # it may never end
+                raise ModelError("cannot read it: it is a device")
+            memory = _mapped(file) if status.st_size >= _SMALLEST_MAPPED else file.read()
+            return Source.of_file(Blob(memory), os.path.realpath(path), status)
+    except (OSError, ValueError) as error:
         raise ModelError(f"cannot read it: {_cause(error)}") from None
+
+
+def _mapped(file: BinaryIO) -> bytes | mmap.mmap:
+    with contextlib.suppress(OSError):  # some file systems cannot map
+        if _CAN_REPLACE_MAPPED_FILES:
+            return _MappedFile.of(file)
+        with tempfile.TemporaryFile() as copy:  # so that the result can be saved over its source
+            shutil.copyfileobj(file, copy)
+            copy.flush()
+            return _MappedFile.of(copy)
+    file.seek(0)
+    return file.read()
 
 
 def format_of(path: StrPath) -> Format | None:
@@ -36,41 +67,92 @@ def joined(pieces: Iterable[bytes | Blob]) -> bytes:
     return b"".join(piece.view() if isinstance(piece, Blob) else piece for piece in pieces)
 
 
-def stream(pieces: Iterable[bytes | Blob], file: BinaryIO) -> None:
-    for piece in pieces:
-        file.writelines(piece.chunks() if isinstance(piece, Blob) else [piece])
-
-
 def require_writable(path: StrPath) -> None:
     """Fail now, rather than after the work, if `write_file` clearly will."""
-    target = Path(os.path.realpath(path))
-    if target.is_dir():
+    if os.path.isdir(path):
         raise WriteError(f"cannot write {path}: it is a folder")
-    if not target.parent.is_dir():
-        raise WriteError(f"cannot write {path}: the folder {target.parent} does not exist")
+    if _is_stream(path):
+        return
+    folder = os.path.dirname(os.path.realpath(path))
+    if not os.path.isdir(folder):
+        raise WriteError(f"cannot write {path}: the folder {folder} does not exist")
+    if not os.access(folder, os.W_OK):
+        raise WriteError(f"cannot write {path}: the folder {folder} is read-only")
 
 
 def write_file(path: StrPath, pieces: Iterable[bytes | Blob]) -> None:
     """Replace the file at `path` whole, or leave it as it was. A symbolic link is followed."""
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".circlefuse-{secrets.token_hex(6)}")
     try:
         require_writable(path)
-        if target.exists() and not target.is_file():  # a device or a pipe is written to, not replaced
-            with target.open("wb") as file:
-                return stream(pieces, file)
-        try:
-            with draft.open("xb") as file:
-                stream(pieces, file)
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        except BaseException:
-            draft.unlink(missing_ok=True)
-            raise
-    except OSError as error:
+        if _is_stream(path):
+            with open(path, "wb") as file:
+                _stream(pieces, file)
+        else:
+            _replace(Path(os.path.realpath(path)), list(pieces))
+    except (OSError, ValueError) as error:
         raise WriteError(f"cannot write {path}: {_cause(error)}") from None
 
 
-def _cause(error: OSError) -> str:
-    return (error.strerror or str(error)).lower()
+def _is_stream(path: StrPath) -> bool:
+    """A device or a pipe is written to, not replaced."""
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
+def _replace(target: Path, pieces: Sequence[bytes | Blob]) -> None:
+    draft = target.with_name(f".circlefuse-{os.urandom(6).hex()}")
+    try:
+        if not _write_unnamed(draft, pieces):
+            with draft.open("xb") as file:
+                _stream(pieces, file)
+        with contextlib.suppress(OSError):  # there may be no old file, or no modes on this file system
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
+
+
+def _write_unnamed(draft: Path, pieces: Sequence[bytes | Blob]) -> bool:
+    """Name the file only once it is whole, so that not even SIGKILL leaves a part. False where that cannot be done."""
+    with contextlib.ExitStack() as stack:
+        try:
+            open_files = os.open(_OPEN_FILES, os.O_RDONLY)
+            stack.callback(os.close, open_files)
+            file = stack.enter_context(open(os.open(draft.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb"))
+        except (AttributeError, OSError):
+            return False
+        _stream(pieces, file)
+        file.flush()
+        try:
+            os.link(str(file.fileno()), draft, src_dir_fd=open_files)
+        except OSError:
+            return False
+        return True
+
+
+def _stream(pieces: Iterable[bytes | Blob], file: BinaryIO) -> None:
+    for piece in pieces:
+        if not isinstance(piece, Blob):
+            file.write(piece)
+        elif piece.size < _SMALLEST_SPLICED:
+            file.write(bytes(piece))
+        else:
+            file.writelines(_after_splicing(piece, file).chunks())
+
+
+def _after_splicing(blob: Blob, file: BinaryIO) -> Blob:
+    """Have the kernel copy what it can from file to file, and give the rest."""
+    start, end = blob.start, blob.start + blob.size
+    if isinstance(blob.memory, _MappedFile) and hasattr(os, "copy_file_range"):
+        file.flush()
+        with contextlib.suppress(OSError):  # as between file systems; a real fault comes again when the rest is written
+            while start < end and (
+                copied := os.copy_file_range(blob.memory.descriptor, file.fileno(), end - start, start)
+            ):
+                start += copied
+    return Blob(blob.memory, start, end - start)
+
+
+def _cause(error: Exception) -> str:
+    return (getattr(error, "strerror", None) or str(error)).lower()

@@ -8,14 +8,18 @@ from circlefuse.formats.subgraphs import with_bodies, without_idle_bodies
 from circlefuse.ir import Model
 from circlefuse.ir.origin import sources_of
 
+_NOTEWORTHY_BYTES = 512
+
 
 def finished(rewritten: Model, embed_origin: bool = False) -> tuple[Model, list[str]]:
-    """The model with its subgraphs and metadata brought up to date, and a note on whatever was dropped."""
+    """The model with its subgraphs and metadata brought up to date, and notes on what else changed."""
     model = replace(without_idle_bodies(with_bodies(rewritten)))
     if len(model.graphs) < len(rewritten.graphs):
         gone = set(sources_of(op.origin for op in rewritten.ops())) - set(sources_of(op.origin for op in model.ops()))
         model.eliminated = dict.fromkeys(sorted(gone), "inline_composites") | dict(model.eliminated)
     notes = follow_rewrites(model)
+    if (saved := sum(blob.size for blob in model.equal_buffers)) >= _NOTEWORTHY_BYTES:
+        notes.append(f"Equal buffers are held once, which saves {saved:,} bytes.")
     if embed_origin or has_origin_tables(model):
         embed_origins(model, own_table=embed_origin)
     return model, notes

@@ -57,6 +57,7 @@ def _raised_runtime(blob: Blob, model: Model) -> Blob:
     if not all(part.isdigit() and len(part) < 6 for part in parts):
         return blob  # it promises nothing
     made = {(op.kind, required_version(op)) for op in model.ops() if op.wire is None}
+    made.difference_update(model.wire.get("source_codes", ()))  # what the file held, its runtime runs
     needed = max((first_runtime(kind, version) for kind, version in made), default=())
     if needed <= tuple(map(int, parts)):
         return blob

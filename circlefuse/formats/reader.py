@@ -84,6 +84,7 @@ class _Reader:
         for graph in graphs:
             self._frozen += [f"it is not in execution order: {fault}" for fault in order_faults(graph)][:1]
             _find_spare_tensors(graph)
+        wire["source_codes"] = self._kinds
         wire["unused_buffers"] = [blob for blob in self._unused_blobs if blob is not None]
         tail = read_tail(source.blob.memory, self._decoder.extent)
         frozen = next(iter(self._frozen), None)

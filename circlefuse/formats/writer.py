@@ -42,7 +42,7 @@ def write_model(model: Model, format: Format | None = None) -> Pieces:
 
 
 def size_of(pieces: Iterable[bytes | Blob]) -> int:
-    return sum(piece.size if isinstance(piece, Blob) else len(piece) for piece in pieces)
+    return sum([piece.size if isinstance(piece, Blob) else len(piece) for piece in pieces])
 
 
 class _Writer:
@@ -58,6 +58,7 @@ class _Writer:
     def pieces(self) -> Pieces:
         model = self._model
         wire = {**model.wire, "version": self._version(), "subgraphs": [self._graph(graph) for graph in model.graphs]}
+        wire.pop("source_codes", None)
         for blob in wire.pop("unused_buffers", ()):
             self._buffer(blob)
         weights = set(self._buffers)
@@ -89,7 +90,9 @@ class _Writer:
         return sum(blob.size + ALIGNMENT for blob in self._buffers) + others > MAX_FLATBUFFER_BYTES
 
     def _buffer(self, blob: Blob | None) -> int:
-        return 0 if blob is None else self._buffers.setdefault(blob, len(self._buffers) + 1)
+        if blob is None:
+            return 0
+        return self._buffers.setdefault(self._model.equal_buffers.get(blob, blob), len(self._buffers) + 1)
 
     def _graph(self, graph: Graph) -> Wire:
         ops = graph.nodes()
@@ -165,10 +168,13 @@ class _Writer:
 
 def _tensors_of(graph: Graph, ops: list[Op]) -> list[Tensor]:
     """The tensors to write: those of the file that remain, in its order, and then the new ones."""
-    used = dict.fromkeys(graph.inputs)
+    listed = list(graph.inputs)
     for op in ops:
-        used.update(dict.fromkeys((*op.input_tensors, *op.outputs, *(op.wire or {}).get("intermediates", ()))))
-    used.update(dict.fromkeys((*graph.outputs, *graph.exposed, *graph.spare)))
+        listed += op.input_tensors
+        listed += op.outputs
+        if op.wire is not None:
+            listed += op.wire.get("intermediates", ())
+    used = dict.fromkeys([*listed, *graph.outputs, *graph.exposed, *graph.spare])
     for tensor in [tensor for tensor in used if tensor.companions]:
         used.update(dict.fromkeys((tensor.companions or {}).values()))
     return list(dict.fromkeys([*(tensor for tensor in graph.declared if tensor in used), *used]))

@@ -1,5 +1,8 @@
 """A whole model: its subgraphs, and everything else that the file holds."""
 
+import contextlib
+import os
+import stat
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias
@@ -32,10 +35,28 @@ class Metadata(NamedTuple):
 
 
 class Source(NamedTuple):
-    """The bytes that a model was read from, and their path if they have one."""
+    """The bytes that a model was read from."""
 
     blob: Blob
-    path: str | None = None
+    file: tuple[str, tuple[int, ...]] | None = None
+    """The path of the file, and what tells it from a later one in its place."""
+
+    @classmethod
+    def of_file(cls, blob: Blob, path: str, status: os.stat_result) -> "Source":
+        is_plain = stat.S_ISREG(status.st_mode) and path.isprintable()  # runtimes take only UTF-8 names
+        return cls(blob, (path, _stamp(status)) if is_plain else None)
+
+    @property
+    def path(self) -> str | None:
+        """Where another process can read these same bytes, if anywhere."""
+        with contextlib.suppress(OSError):
+            if self.file is not None and _stamp(os.stat(self.file[0])) == self.file[1]:
+                return self.file[0]
+        return None
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 @dataclass(eq=False)
@@ -53,6 +74,8 @@ class Model:
     """Why the model can only be copied, if that is so."""
     eliminated: Mapping[SourceOp, str] = field(default_factory=dict)
     """Source ops that no op was made from, each with the rule that removed it."""
+    equal_buffers: Mapping[Blob, Blob] = field(default_factory=dict)
+    """Buffers that are not written, each with the equal one that stands for it."""
 
     def ops(self) -> Iterator[Op]:
         for graph in self.graphs:

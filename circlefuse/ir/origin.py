@@ -43,13 +43,15 @@ class Origin:
         return [rule for _, rule in sorted({(o.step, o.rule) for o in _ancestry([self]) if o.rule})]
 
 
-def sources_of(origins: Iterable[Origin]) -> list[SourceOp]:
-    return sorted({leaf for origin in _ancestry(origins) for leaf in origin.leaves})
+def sources_of(origins: Iterable[Origin], seen: set[Origin] | None = None) -> list[SourceOp]:
+    """Leaves out, and adds to, the origins in `seen`."""
+    return sorted({leaf for origin in _ancestry(origins, seen) for leaf in origin.leaves})
 
 
-def _ancestry(origins: Iterable[Origin]) -> Iterator[Origin]:
-    pending = list(origins)
-    seen = set(pending)
+def _ancestry(origins: Iterable[Origin], seen: set[Origin] | None = None) -> Iterator[Origin]:
+    seen = set() if seen is None else seen
+    pending = [origin for origin in origins if origin not in seen]
+    seen.update(pending)
     while pending:
         origin = pending.pop()
         yield origin

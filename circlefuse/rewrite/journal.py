@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from circlefuse.ir import Model, Op, SourceOp
+from circlefuse.ir import Model, Op, Origin, SourceOp
 from circlefuse.ir.origin import sources_of
 from circlefuse.rewrite.patch import Patch
 
@@ -23,10 +23,12 @@ class Journal:
     refusals: dict[Op, dict[str, Declined]] = field(default_factory=dict)
     """For each op still in the model, the last word of each rule that nearly applied."""
     dropped_tensors: int = 0
+    shares_buffers: bool = False
+    """Holding equal buffers once saves enough to be worth a new file by itself."""
 
     @property
     def changed(self) -> bool:
-        return bool(self.patches or self.dropped_tensors)
+        return bool(self.patches or self.dropped_tensors or self.shares_buffers)
 
     @property
     def declined(self) -> list[Declined]:
@@ -34,7 +36,11 @@ class Journal:
 
     def eliminated(self, result: Model) -> dict[SourceOp, str]:
         """The source ops that no op of the result was made from, each with the rule that removed it."""
-        gone = {source: patch.rule for patch in self.patches for source in sources_of(patch.eliminated)}
+        gone: dict[SourceOp, str] = {}
+        seen: set[Origin] = set()  # histories overlap, and walking each of them whole would be quadratic
+        for patch in reversed(self.patches):
+            if patch.eliminated:
+                gone |= {source: patch.rule for source in sources_of(patch.eliminated, seen) if source not in gone}
         for source in sources_of(op.origin for op in result.ops()) if gone else ():
             gone.pop(source, None)
         return dict(sorted(gone.items()))

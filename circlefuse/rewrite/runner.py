@@ -12,6 +12,7 @@ from circlefuse.ops import activation_of
 from circlefuse.ops.composite import OWN_PREFIX
 from circlefuse.ops.shapes import sharpen_types
 from circlefuse.rewrite.activations import with_activation, without_activation
+from circlefuse.rewrite.buffers import equal_buffers, is_worthwhile
 from circlefuse.rewrite.gates import Gate, RoundingGate, SizeGate, require_gain, require_sound_quantization
 from circlefuse.rewrite.journal import Declined, Journal
 from circlefuse.rewrite.match import Match, is_rewritable
@@ -47,6 +48,9 @@ def rewrite(source: Model, settings: Settings) -> tuple[Model, Journal]:
         if not (graph.decomposes or "").startswith(OWN_PREFIX):  # back ends rely on those being as specified
             _Runner(model, index, settings, journal, size_gate).run()
     model.eliminated = {**source.eliminated, **journal.eliminated(model)}
+    if settings.max_rewrites is None or len(journal.patches) < settings.max_rewrites:
+        model.equal_buffers = equal_buffers(model)
+        journal.shares_buffers = is_worthwhile(model.equal_buffers, source)
     return model, journal
 
 
