@@ -12,7 +12,8 @@ from circlefuse.rewrite import Journal, Settings, rewrite
 from circlefuse.verify.outcome import Verification
 from circlefuse.verify.runtimes import Runtime
 from circlefuse.verify.samples import Samples
-from circlefuse.verify.validation import Validator, requested
+from circlefuse.verify.validation import requested
+from circlefuse.verify.validator import Validator
 from circlefuse.verify.verifier import Verifier
 from circlefuse.verify.worker import Worker
 

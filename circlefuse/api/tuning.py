@@ -9,7 +9,7 @@ from circlefuse.measure.tuning import Attempt, Tuner
 from circlefuse.rewrite import Journal, Pipeline, Settings, rewrite
 from circlefuse.rules.fusion import residual
 from circlefuse.verify.outcome import Verification
-from circlefuse.verify.validation import Validator
+from circlefuse.verify.validator import Validator
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Choosing by measurement among the rules whose gain is in doubt."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -66,11 +66,16 @@ class _Judge:
 class _Variant(NamedTuple):
     modes: dict[str, Mode]
     model: Model
-    rewrites: tuple[tuple[str, int, str], ...]
+    counts: Counter[str]
+    """How often each rule applied."""
 
     @property
-    def counts(self) -> Counter[str]:
-        return Counter(rule for rule, _, _ in self.rewrites)
+    def work(self) -> Hashable:
+        """Variants that agree in this differ only in their numbers, and take the same time."""
+        return tuple(
+            (op.kind, *(value and (value.type.shape, value.type.dtype) for value in (*op.inputs, *op.outputs)))
+            for op in self.model.ops()
+        )
 
 
 class Tuner:
@@ -91,13 +96,13 @@ class Tuner:
         self._worker = worker
         self._max_memory = max_memory
         self._progress = progress
-        self._tried: set[frozenset[tuple[str, int, str]]] = set()
+        self._tried: set[Hashable] = set()
         self.attempts: list[Attempt] = []
 
     def search(self, doubtful: Sequence[str]) -> Settings:
         """The settings that give the best model found."""
         best = self._variant(dict.fromkeys(doubtful, "left out"))
-        self._tried.add(frozenset(best.rewrites))
+        self._tried.add(best.work)
         for index, rule in enumerate(doubtful):
             for mode in ("by cost", "forced"):
                 self._progress(f"tuning {index + 1} of {len(doubtful)}: {rule}, {mode}")
@@ -149,9 +154,9 @@ class Tuner:
         if not rules:
             return best
         candidate = self._variant(best.modes | dict.fromkeys(rules, mode))
-        if frozenset(candidate.rewrites) in self._tried:
+        if candidate.work in self._tried:
             return best
-        self._tried.add(frozenset(candidate.rewrites))
+        self._tried.add(candidate.work)
         verdict = self._compare(best.model, candidate.model)
         counts = (best if mode == "left out" else candidate).counts
         applied = tuple(rule for rule in rules if counts[rule])
@@ -174,8 +179,8 @@ class Tuner:
 
     def _variant(self, modes: dict[str, Mode]) -> _Variant:
         model, journal = rewrite(self._source, replace(self._settings_for(modes), on_rewrite=None))
-        rewrites = tuple((patch.rule, patch.subgraph, patch.root.name) for patch in journal.patches)
-        return _Variant(modes, finished(model)[0] if journal.changed else self._source, rewrites)
+        counts = Counter(patch.rule for patch in journal.patches)
+        return _Variant(modes, finished(model)[0] if journal.changed else self._source, counts)
 
     def _settings_for(self, modes: Mapping[str, Mode]) -> Settings:
         return replace(self._settings, judge=_Judge(modes))

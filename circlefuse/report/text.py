@@ -22,7 +22,7 @@ def render_report(report: _Data) -> Iterator[RenderableType]:
     if rules := Counter(rewrite["rule"] for rewrite in report["rewrites"]):
         yield plain("Applied " + ", ".join(f"{rule} ×{count}" for rule, count in rules.most_common()))
     if more := report["more_with_requantize"]:
-        yield plain(f"--requantize would allow up to {more} more {'rewrite' if more == 1 else 'rewrites'}.")
+        yield plain(f"--requantize would allow about {more} more {'rewrite' if more == 1 else 'rewrites'}.")
     yield from (plain(note, "yellow") for note in report["notes"])
     yield from render_verification(report["verification"])
     if tuning := report.get("tuning"):

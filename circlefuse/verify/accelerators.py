@@ -84,7 +84,11 @@ class _Session:
         values = list(call.inputs.values())
         for buffer, position in zip(self._inputs, self._input_order, strict=True):
             buffer.write(values[position])
-        self._compiled.run_by_index(self._index, self._inputs, self._outputs)
+        with native_log() as log:
+            try:
+                self._compiled.run_by_index(self._index, self._inputs, self._outputs)
+            except RuntimeError as error:
+                raise RuntimeError(_first_error(log()) or str(error)) from None
         return [_read(self._outputs[index]) for index in self._output_order]
 
     def repeat(self) -> None:

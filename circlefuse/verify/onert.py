@@ -1,5 +1,6 @@
 """Samsung's onert, which runs Circle files as they are."""
 
+import math
 import os
 import tempfile
 from collections.abc import Iterator
@@ -23,10 +24,16 @@ class _Session:
             link = os.path.join(folder, "model.circle")  # onert tells the format by the extension
             os.symlink(os.path.abspath(path), link)
             self._session = infer.session(link, "cpu")
+            self._shapes = [list(info.dims)[: info.rank] for info in self._session.get_outputs_tensorinfo()]
 
     def run(self, call: Call) -> "list[Array]":
         with _errors_from_log():
-            return [output.copy() for output in self._session.infer(list(call.inputs.values()))]
+            outputs = self._session.infer(list(call.inputs.values()))
+        # It drops the axes that a FULLY_CONNECTED is told to keep, and gives the same bytes.
+        pairs = zip(outputs, self._shapes, strict=True)
+        return [
+            (output.reshape(shape) if output.size == math.prod(shape) else output).copy() for output, shape in pairs
+        ]
 
     def repeat(self) -> None:
         self._session.session.run()

@@ -4,24 +4,19 @@ This follows verification on the CPU, and is kept apart from it: a delegate's ro
 widen the tolerance there, and a delegate's fault must not pass for a model that magnifies rounding.
 """
 
-from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import replace
 
 from circlefuse.errors import UsageError, VerificationError
-from circlefuse.formats import finished
 from circlefuse.ir import Model
-from circlefuse.rewrite import Journal, Settings, replay
 from circlefuse.verify.micro import MICRO
 from circlefuse.verify.models import Baseline, Outputs, Trial, flat
 from circlefuse.verify.onert import ONERT
 from circlefuse.verify.outcome import Check, Delegation, Verification
-from circlefuse.verify.patches import subject_of
 from circlefuse.verify.placement import Placement
 from circlefuse.verify.runnable import stage
 from circlefuse.verify.runtimes import XNNPACK, Runtime
 from circlefuse.verify.tolerance import Tolerance
-from circlefuse.verify.verifier import Verifier, allowed_between
 from circlefuse.verify.worker import RunError
 
 _OF_TARGET: dict[str, Runtime] = {"xnnpack": XNNPACK, "tflm": MICRO, "circle": ONERT}
@@ -152,51 +147,3 @@ def _main_calls_of(trial: Trial) -> Trial:
     kept = [index for index, call in enumerate(trial.calls) if call.signature is None]
     wanted = {runtime: o if isinstance(o, str) else [o[i] for i in kept] for runtime, o in trial.wanted.items()}
     return Trial(trial.subject, [trial.calls[index] for index in kept], wanted)
-
-
-class Validator:
-    """Rewriting under verification, and then validation on each runtime. An unusable one is an error at once."""
-
-    def __init__(self, source: Model, verifier: Verifier, runtimes: Iterable[Runtime], target: str) -> None:
-        self._source = source
-        self._verifier = verifier
-        self._requested = [Validation(verifier.baseline, runtime) for runtime in runtimes]
-        self._implied = implied(target, source)
-
-    def rewrite(self, settings: Settings) -> tuple[Model, Journal, Verification]:
-        """Raises VerificationError, with the first rewrite after which a runtime computes something else."""
-        result, journal, verification = self._verifier.rewrite(settings)
-        return result, journal, self._validate(result, journal, verification)
-
-    def unchanged(self) -> Verification:
-        """For a source that is given back as it is. The user's runtimes must still take some of it."""
-        return self._validate(self._source, Journal(), Verification())
-
-    def _validate(self, result: Model, journal: Journal, verification: Verification) -> Verification:
-        source, validations = self._source, self._requested
-        if journal.changed:
-            validations = [*validations, *(Validation(self._verifier.baseline, runtime) for runtime in self._implied)]
-        if validations:
-            written = finished(result)[0] if journal.changed else source
-            allowed = allowed_between(source, result, any(patch.requantizes for patch in journal.patches))
-            for validation in validations:
-                verification = validation.extend(verification, written, allowed)
-                if failure := verification.failure:
-                    raise self._blame(validation, journal, allowed, failure)
-        return verification
-
-    def _blame(self, validation: Validation, journal: Journal, allowed: Tolerance, failure: Check) -> VerificationError:
-        patches = journal.patches
-
-        def is_off(count: int) -> bool:
-            checks = validation.checks(finished(replay(self._source, patches[:count]))[0], allowed)
-            return Verification(tuple(checks)).failure is not None
-
-        count = bisect_left(range(len(patches)), True, key=is_off)
-        if count == 0:
-            return VerificationError(f"the model is off before any rewrite, on {failure.runtime}: {failure.detail}")
-        guilty = patches[count - 1]
-        return VerificationError(
-            f"after rewrite {count}, {subject_of(guilty)}, the model is wrong on {failure.runtime}: {failure.detail}. "
-            f"Nothing was written; --skip {guilty.rule} leaves it out"
-        )
