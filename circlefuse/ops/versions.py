@@ -1,4 +1,9 @@
-"""Operator versions. A runtime checks only their range, so a version left too low goes unseen in tests."""
+"""Operator versions. A runtime checks only their range, so a version left too low goes unseen in tests.
+
+The numbers are those of TensorFlow's op_version.cc and runtime_version.cc, for the ops that have a
+typed record. One departure: an int16 convolution or dense layer gets the version that brought its
+kernel, which TensorFlow gives only if the weights are int16 too.
+"""
 
 from collections.abc import Callable
 
@@ -13,22 +18,29 @@ _BY_TYPE: dict[str, dict[str, int]] = {
         "RELU6 SOFTMAX TANH LOGISTIC MIRROR_PAD": {"int8": 2, "int16": 3},
         "MAXIMUM MINIMUM RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR": {"int8": 2, "int16": 4},
         "SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND": {"int8": 2, "int16": 4},
-        "SUM SQUARED_DIFFERENCE": {"int8": 2},
-        "EXP LOG SQRT REDUCE_PROD": {"int8": 2, "int16": 2},
+        "SUM SQUARED_DIFFERENCE SPLIT_V GREATER LESS_EQUAL": {"int8": 2},
+        "SELECT": {"int8": 2, "uint32": 4},
+        "SELECT_V2": {"uint32": 2},
+        "LESS GREATER_EQUAL": {"int8": 2, "int16": 3},
+        "EQUAL": {"int8": 2, "string": 3, "int16": 5},
+        "NOT_EQUAL": {"int8": 2, "string": 3, "int16": 4},
+        "FLOOR_DIV": {"float32": 2, "int8": 3, "int16": 3},
+        "FILL": {"bool": 2, "string": 2, "int8": 3, "int16": 3, "float16": 4},
+        "EXP LOG SQRT REDUCE_PROD FLOOR_MOD": {"int8": 2, "int16": 2},
         "GELU": {"int8": 2, "uint8": 2},
         "RELU": {"int8": 2, "uint8": 2, "int16": 3},
         "LEAKY_RELU": {"int16": 2},
         "RSQRT BATCH_MATMUL": {"int8": 2, "int16": 3},
         "ABS": {"int8": 2, "uint8": 2, "int16q": 3, "int16": 4, "int32": 5},
-        "CONCATENATION PACK": {"int8": 2, "int16": 3, "uint32": 4},
+        "CONCATENATION": {"int8": 2, "int16": 3, "uint32": 4, "int4": 5},
+        "PACK": {"int8": 2, "int16": 3, "uint32": 4},
         "PAD PADV2": {"int8": 2, "int16": 3, "bool": 5},
-        "TRANSPOSE": {"int8": 2, "bool": 3, "int16": 5},
-        "SLICE": {"int8": 2, "string": 3, "int16": 4, "uint32": 6},
+        "TRANSPOSE": {"int8": 2, "bool": 3, "int16": 5, "int4": 7, "bfloat16": 8},
+        "SLICE": {"int8": 2, "string": 3, "int16": 4, "uint32": 6, "int4": 7},
         "STRIDED_SLICE": {"int8": 2, "bool": 3, "string": 5, "uint32": 7},
         "SPLIT": {"int8": 2, "int32": 3, "int16": 4},
-        "SPLIT_V": {"int8": 2},
-        "UNPACK": {"int8": 2, "uint8": 2, "bool": 3, "int16": 4},
-        "GATHER": {"int8": 2, "bool": 3, "int16": 4},
+        "UNPACK": {"int8": 2, "uint8": 2, "bool": 3, "int16": 4, "float16": 5, "bfloat16": 5},
+        "GATHER": {"int8": 2, "bool": 3, "int16": 4, "int4": 7},
         "GATHER_ND": {"string": 2, "int16": 3, "bool": 5},
         "TILE": {"string": 2, "int8": 3},
         "SQUEEZE": {"string": 2},
@@ -36,14 +48,17 @@ _BY_TYPE: dict[str, dict[str, int]] = {
         "ADD": {"int8": 2, "int16q": 3, "int64": 4, "int16": 5, "float16": 6},
         "SUB": {"int8": 2, "int64": 4, "int16": 5},
         "MUL": {"int8": 2, "int16q": 4, "int64": 5, "complex64": 6, "int16": 7, "uint32": 7, "float16": 8},
-        "DEQUANTIZE": {"int8": 2, "int16": 3, "float16": 3, "int4": 6},
+        "DEQUANTIZE": {"int8": 2, "int16": 3, "float16": 3, "int4": 6, "int2": 7, "uint4": 8},
+        "QUANTIZE": {"int4": 4, "uint4": 5},
+        "CAST": {"uint32": 2, "int8": 3, "uint16": 4, "float16": 5, "float64": 5, "int4": 6, "bfloat16": 7, "int2": 8,
+                 "uint4": 8},
     }.items()
     for kind in kinds.split()
 }  # fmt: skip
 
-# The version that operands of more than four dimensions need.
+# The version that operands of more than four dimensions need; the binary ops, only if they broadcast.
 _ABOVE_RANK_4 = {
-    "PAD": 4, "PADV2": 4, "TRANSPOSE": 4, "SLICE": 5, "STRIDED_SLICE": 4, "SUB": 3, "DIV": 2,
+    "PAD": 4, "PADV2": 4, "TRANSPOSE": 4, "SLICE": 5, "STRIDED_SLICE": 4, "SELECT": 3, "SUB": 3, "DIV": 2,
     "MAXIMUM": 3, "MINIMUM": 3,
 }  # fmt: skip
 
@@ -51,49 +66,70 @@ _ABOVE_RANK_4 = {
 _RELEASES = {
     kind: releases.split()
     for kinds, releases in {
-        "AVERAGE_POOL_2D MAX_POOL_2D SOFTMAX TANH LOGISTIC PACK CONCATENATION": "1.14 1.14 2.3 2.14",
-        "RELU6 REDUCE_MAX REDUCE_MIN": "1.14 1.14 2.5",
-        "MAXIMUM MINIMUM": "1.14 1.14 2.3 2.3",
-        "SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND": "1.14 1.14 2.3 2.12",
-        "PAD PADV2": "1.14 1.14 2.4 2.6 2.20",
-        "DIV LEAKY_RELU SPLIT_V": "1.14 2.3",
-        "SQUARED_DIFFERENCE SQUEEZE": "1.14 2.5",
-        "ABS": "1.14 2.4 2.5 2.6 2.12",
-        "ADD": "1.14 1.14 2.4 2.6 2.13 2.23",
+        "ABS": "1.13 2.4 2.5 2.6 2.12",
+        "ADD": "1.5 1.14 2.4 2.6 2.13 2.23",
+        "AVERAGE_POOL_2D MAX_POOL_2D SOFTMAX": "1.5 1.14 2.3",
         "BATCH_MATMUL": "2.3 2.3 2.4 2.5",
+        "BATCH_TO_SPACE_ND SPACE_TO_BATCH_ND": "1.6 1.14 2.3 2.12",
         "BROADCAST_TO": "2.5 2.5 2.5",
-        "CONV_2D": "1.14 1.14 1.14 2.3 2.4 2.9 2.11 2.15",
-        "DEPTHWISE_CONV_2D": "1.14 1.14 1.14 2.2 2.3 2.3 2.11",
-        "DEQUANTIZE": "1.14 1.14 1.15 2.2 2.7 2.18",
-        "EXP": "1.14 2.12",
-        "FULLY_CONNECTED": "1.14 1.14 1.14 1.14 2.0 2.1 2.3 2.3 2.3 2.11 2.15 2.17 2.18 2.21",
-        "GATHER": "1.14 1.14 1.15 2.4 2.5",
+        "CAST": "1.5 2.7 2.8 2.9 2.12 2.15 2.17 2.21",
+        "CONCATENATION": "1.5 1.14 2.3 2.14 2.21",
+        "CONV_2D": "1.5 1.14 1.14 2.3 2.4 2.9 2.11 2.15",
+        "DENSIFY": "2.2",
+        "DEPTHWISE_CONV_2D": "1.5 1.12 1.14 2.2 2.3 2.3 2.11",
+        "DEQUANTIZE": "1.13.1 1.14 1.15 2.2 2.7 2.18 2.21 2.22",
+        "DIV": "1.6 2.3",
+        "EQUAL": "1.14 1.14 2.3 2.13 2.21",
+        "EXP": "1.7 2.12",
+        "EXPAND_DIMS POW SHAPE": "1.10",
+        "FILL": "1.13 2.3 2.5 2.12",
+        "FLOOR NEG SIN": "1.9",
+        "FLOOR_DIV GREATER_EQUAL LESS": "1.14 1.14 2.13",
+        "FLOOR_MOD": "1.13 2.13",
+        "FULLY_CONNECTED": "1.5 1.10 1.14 1.14 2.0 2.1 2.3 2.3 2.3 2.11 2.15 2.17 2.18 2.21",
+        "GATHER": "1.6 1.14 1.15 2.4 2.5 2.13 2.15",
         "GATHER_ND": "1.14 2.3 2.5 2.13 2.16",
         "GELU": "2.9 2.9",
         "HARD_SWISH": "1.15",
+        "LEAKY_RELU SPLIT_V": "1.13.1 2.3",
         "LOG": "1.14 2.15",
-        "MEAN": "1.14 1.14 2.4",
-        "MIRROR_PAD": "1.14 2.3 2.12",
-        "MUL": "1.14 1.14 1.15 2.3 2.6 2.11 2.13 2.23",
-        "QUANTIZE": "1.14 1.15 2.7",
-        "REDUCE_PROD": "1.14 2.6",
-        "RELU": "1.14 2.1 2.5",
+        "LOGISTIC TANH": "1.14 1.14 2.3",
+        "MAXIMUM MINIMUM": "1.14 1.14 2.3 2.3",
+        "MEAN": "1.6 1.14 2.4",
+        "MIRROR_PAD": "1.13.1 2.3 2.12",
+        "MUL": "1.5 1.14 1.15 2.3 2.6 2.11 2.13 2.23",
+        "NOT_EQUAL": "1.14 1.14 2.3 2.21",
+        "ONE_HOT": "1.11",
+        "PACK": "1.11 1.14 2.3 2.13",
+        "PAD": "1.5 1.14 2.4 2.6 2.20",
+        "PADV2": "1.9 1.14 2.4 2.6 2.20",
+        "PRELU": "1.8",
+        "QUANTIZE": "1.14 1.15 2.7 2.21 2.21 2.21",
+        "REDUCE_MAX REDUCE_MIN": "1.11 1.14 2.5",
+        "REDUCE_PROD": "1.11 2.6",
+        "RELU": "1.5 2.1 2.5",
+        "RELU6": "1.5 1.14 2.5",
         "RELU_0_TO_1": "2.10",
-        "RESIZE_BILINEAR": "1.14 1.14 2.2 2.5",
-        "RESIZE_NEAREST_NEIGHBOR": "1.14 1.14 2.3 2.4",
-        "RSQRT": "1.14 2.5 2.15",
-        "SELECT_V2": "2.2",
-        "SLICE": "1.14 1.14 1.14 2.4 2.5 2.14",
-        "SPLIT": "1.14 1.14 1.14 2.3",
-        "SQRT": "1.14 2.21",
+        "RELU_N1_TO_1 RESHAPE": "1.5",
+        "RESIZE_BILINEAR": "1.7 1.14 2.2 2.5",
+        "RESIZE_NEAREST_NEIGHBOR": "1.13.1 1.14 2.3 2.4",
+        "RSQRT": "1.10 2.5 2.15",
+        "SELECT": "1.14 1.14 2.12 2.12",
+        "SELECT_V2": "2.2 2.12",
+        "SLICE": "1.14 1.14 1.14 2.4 2.5 2.14 2.21",
+        "SPLIT": "1.5 1.14 1.14 2.3",
+        "SQRT": "1.10 2.21",
+        "SQUARE": "1.12",
+        "SQUARED_DIFFERENCE": "1.13.1 2.5",
+        "SQUEEZE": "1.6 2.5",
         "STABLEHLO_COMPOSITE": "2.17",
-        "STRIDED_SLICE": "1.14 1.14 2.1 2.2 2.5 2.6 2.14",
-        "SUB": "1.14 1.14 2.3 2.4 2.4",
-        "SUM": "1.14 1.15",
-        "TILE": "1.14 2.2 2.8",
-        "TRANSPOSE": "1.14 1.14 1.15 2.3 2.4 2.12",
-        "TRANSPOSE_CONV": "1.14 2.2 2.3 2.13 2.15",
-        "UNPACK": "1.14 1.14 2.2 2.3",
+        "STRIDED_SLICE": "1.6 1.14 2.1 2.2 2.5 2.6 2.14 2.14",
+        "SUB": "1.6 1.14 2.3 2.4 2.4",
+        "SUM": "1.10 1.15",
+        "TILE": "1.10.1 2.2 2.8",
+        "TRANSPOSE": "1.6 1.14 1.15 2.3 2.4 2.12 2.14.4 2.22",
+        "TRANSPOSE_CONV": "1.9 2.2 2.3 2.13 2.15",
+        "UNPACK": "1.11 1.14 2.2 2.3 2.22",
     }.items()
     for kind in kinds.split()
 }
@@ -103,21 +139,36 @@ def required_version(op: Op) -> int:
     """The lowest version whose kernel has all that this op uses."""
     if isinstance(op, ops.Linear):
         return next((version for version, applies in _LINEAR[op.kind](op) if applies), 1)
-    data = op.x if isinstance(op, ops.Movement) else next(iter(op.inputs), None)
+    data = _data_of(op)
     if data is None:
         return 1
-    type, by_type = data.type, _BY_TYPE.get(op.kind, {})
-    return max(
-        (type.quant and by_type.get(f"{type.dtype}q")) or by_type.get(f"{type.dtype}", 1),
-        _ABOVE_RANK_4.get(op.kind, 1) if op.outputs and max(type.rank, op.type.rank) > 4 else 1,
-        _by_options(op, type),
-    )
+    types = [data.type, op.type] if isinstance(op, ops.Conversion) else [data.type]
+    return max(*(_by_type(op.kind, type) for type in types), _by_rank(op, data.type), _by_options(op, data.type))
 
 
 def first_runtime(kind: str, version: int) -> tuple[int, ...]:
     """The first release that runs this version of an op."""
     releases = _RELEASES.get(kind, ["1.14"])
-    return (*map(int, releases[min(version, len(releases)) - 1].split(".")), 0)
+    return (*map(int, releases[min(version, len(releases)) - 1].split(".")), 0)[:3]
+
+
+def _data_of(op: Op) -> Value | None:
+    if isinstance(op, ops.Fill | ops.Select | ops.SelectV2):
+        return op.inputs[1]
+    return op.x if isinstance(op, ops.Movement) else next(iter(op.inputs), None)
+
+
+def _by_type(kind: str, type: TensorType) -> int:
+    versions = _BY_TYPE.get(kind, {})
+    return (type.quant and versions.get(f"{type.dtype}q")) or versions.get(f"{type.dtype}", 1)
+
+
+def _by_rank(op: Op, type: TensorType) -> int:
+    if op.kind not in _ABOVE_RANK_4 or (
+        isinstance(op, ops.Binary) and type.is_static and type.shape == op.b.type.shape
+    ):
+        return 1
+    return _ABOVE_RANK_4[op.kind] if max(type.rank, op.type.rank) > 4 else 1
 
 
 def _by_options(op: Op, type: TensorType) -> int:
@@ -127,14 +178,18 @@ def _by_options(op: Op, type: TensorType) -> int:
         case ops.Resize() if op.half_pixel_centers or (op.align_corners and isinstance(op, ops.ResizeNearestNeighbor)):
             return 3
         case ops.Transpose() if type.rank > 5:
-            return 6
+            return 6 if type.rank == 6 else 8
         case ops.StridedSlice() if op.ellipsis_mask or op.new_axis_mask:
             return 6
+        case ops.Gather() | ops.GatherNd() if op.indices.type.dtype is INT16:
+            return 6 if isinstance(op, ops.Gather) else 4
         case ops.Gather() if op.batch_dims:
             return 5
         case ops.BatchMatMul() if op.asymmetric_quantize_inputs and op.b.type.dtype is not type.dtype:
             return 4
         case ops.SpaceToBatch() | ops.BatchToSpace() if type.rank != 4:
+            return 3
+        case ops.Quantize() if op.type.quant and op.type.quant.per_channel:
             return 3
         case ops.Quantize() if op.type.dtype is INT16:
             return 2
