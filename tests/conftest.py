@@ -10,6 +10,7 @@ import pytest
 from circlefuse.testing import reseed
 
 ROOT = Path(__file__).parent.parent
+MODELS = Path(os.environ.get("CIRCLEFUSE_MODELS", ROOT.parent / "shared" / "models"))
 
 
 @pytest.fixture(autouse=True)
@@ -41,10 +42,9 @@ def testdata():
 @pytest.fixture
 def shared_models():
     """Shipped models that are not part of the project, if they lie beside it or where CIRCLEFUSE_MODELS says."""
-    folder = Path(os.environ.get("CIRCLEFUSE_MODELS", ROOT.parent / "shared" / "models"))
-    if not folder.is_dir():
-        pytest.skip(f"there are no models in {folder}")
-    return folder
+    if not MODELS.is_dir():
+        pytest.skip(f"there are no models in {MODELS}")
+    return MODELS
 
 
 def pytest_configure(config):

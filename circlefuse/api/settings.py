@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from circlefuse.api.plugins import installed_rules, load_rules
 from circlefuse.formats.files import StrPath
 from circlefuse.ir import Op
 from circlefuse.ops import Composite
@@ -16,7 +17,8 @@ Names = Collection[str]
 
 def all_rules(rules: Iterable[Rule | StrPath] = ()) -> Pipeline:
     """The built-in rules, with those of installed packages and the given ones or their files."""
-    return PIPELINE.with_rules(rule for rule in rules if isinstance(rule, Rule))
+    given = [rule for entry in rules for rule in ([entry] if isinstance(entry, Rule) else load_rules(entry))]
+    return PIPELINE.with_rules([*given, *installed_rules()])
 
 
 def settings_for(

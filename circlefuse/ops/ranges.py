@@ -6,13 +6,31 @@ from collections.abc import Callable
 
 from circlefuse.ir import Const, Graph, Op, Tensor, TensorType, Value
 from circlefuse.ops.activation import Activation, activation_of
-from circlefuse.ops.elementwise import Add, Binary, Clamp, Conversion, Mul, Sub
+from circlefuse.ops.elementwise import (
+    Abs,
+    Add,
+    Binary,
+    Clamp,
+    Conversion,
+    Exp,
+    Logistic,
+    Maximum,
+    Minimum,
+    Mul,
+    Rsqrt,
+    Sqrt,
+    Square,
+    SquaredDifference,
+    Sub,
+    Tanh,
+)
 from circlefuse.ops.movement import Movement, PadV2
-from circlefuse.ops.reduction import Mean, Pool, Resize
+from circlefuse.ops.reduction import Mean, Pool, Resize, Softmax
 from circlefuse.ops.slicing import Concatenation, Pack
 
 _SLACK_STEPS = 1.5  # a converter nudges the range so that zero is on the grid
 _FURTHEST = 8
+_NEVER_NEGATIVE = (Abs, Exp, Logistic, Rsqrt, Softmax, Sqrt, Square, SquaredDifference)
 
 
 def effective_activation(op: Op, graph: Graph) -> Activation:
@@ -73,10 +91,20 @@ def _reach(op: Op, graph: Graph) -> tuple[float, float]:
     if isinstance(op, Concatenation | Pack):
         lows, highs = zip(*(value_range(part, graph) for part in op.parts), strict=True)
         return min(lows), max(highs)
+    if isinstance(op, _NEVER_NEGATIVE) or (isinstance(op, Mul) and op.a is op.b):
+        return 0.0, op.type.real_range[1]  # the range cuts nothing off below
+    if isinstance(op, Tanh):
+        return -1.0, 1.0
     if isinstance(op, Binary) and (combine := _COMBINE.get(type(op))):
         corners = [combine(a, b) for a in value_range(op.a, graph) for b in value_range(op.b, graph)]
         return min(corners), max(corners)
     return -math.inf, math.inf
 
 
-_COMBINE: dict[type[Op], Callable[[float, float], float]] = {Add: operator.add, Sub: operator.sub, Mul: operator.mul}
+_COMBINE: dict[type[Op], Callable[[float, float], float]] = {
+    Add: operator.add,
+    Sub: operator.sub,
+    Mul: operator.mul,
+    Maximum: max,
+    Minimum: min,
+}

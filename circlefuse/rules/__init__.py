@@ -6,6 +6,8 @@ from circlefuse.rules.fusion import activations, batch_norm, composites, forward
 
 PIPELINE = Pipeline(
     (
+        # First, since simplifying would take pieces out of a spelled-out norm.
+        Stage("norms", functions.NORMS),
         Stage("simplify", (composites.inline_composites, *simplify.SIMPLIFY, *layout.SIMPLIFY)),
         # Before any fold, which would take a piece out of a spelled-out function.
         Stage("recognize", functions.RECOGNIZE, backward=True),

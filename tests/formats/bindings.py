@@ -89,6 +89,8 @@ def meaning(data):
     def plain(value, field=None):
         if field == "buffer":
             return contents(data, model.buffers[value]) if value else b""
+        if field == "metadataBuffer" and value is not None:
+            return [plain(index, "buffer") for index in value]
         if field == "opcodeIndex":
             entry = model.operatorCodes[value]
             old = entry.deprecatedBuiltinCode

@@ -282,7 +282,8 @@ def with_branch(model):
 def random_model(seed):
     g = Builder(seed)
     model = b.unpack(to_bytes(model_of(g.outputs(), g.encoding)))
-    if g.encoding == "float32" and g.chance(0.2):
+    # LiteRT itself corrupts its heap when a variable is resized.
+    if g.encoding == "float32" and g.values[0].type.is_static and g.chance(0.25):
         with_variable(model, g)
     if g.chance(0.1):
         with_branch(model)

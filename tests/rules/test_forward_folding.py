@@ -76,6 +76,13 @@ def test_a_preactivation_block_loses_its_mul():
     assert add.activation is RELU
 
 
+@pytest.mark.parametrize("encoding", ["float32", "float16", "int8"])
+def test_it_goes_into_all_the_layers_that_read_it(encoding):
+    y = reshape(batch_norm(), (16, 16))
+    layers = [FullyConnected(y, randn(8, 16), randn(8), activation) for activation in (RELU, Activation.NONE, RELU)]
+    applies(fold_affine_forward, layers, leaving=[Reshape, *[FullyConnected] * 3], encoding=encoding, requantize=True)
+
+
 def test_it_declines():
     declines(fold_affine_forward, conv(batch_norm(activation=RELU)), because="negative scale")
     declines(fold_affine_forward, conv(batch_norm(positive(4), Activation.RELU6)), because="RELU6")
@@ -92,6 +99,7 @@ def test_it_declines():
 def test_verification_catches_a_shift_that_reaches_the_padding():
     def careless(f, m):
         unpadded = replace(f, padding=VALID)
-        return replace(fold_affine_forward.function(unpadded, m), padding=f.padding)
+        (folded,) = fold_affine_forward.function(unpadded, m).values()
+        return replace(folded, padding=f.padding)
 
     catches(replace(fold_affine_forward, function=careless), conv(batch_norm(Const(np.full(4, 2.0)))))

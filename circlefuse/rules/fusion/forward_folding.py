@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from circlefuse.ir import Array, Const, Op, Value, require
+from circlefuse.ir import Array, Const, Op, Tensor, Value, require
 from circlefuse.ops import (
     Activation,
     Add,
@@ -17,15 +17,16 @@ from circlefuse.ops import (
     activation_of,
     clamp,
 )
-from circlefuse.rewrite import Match, rule
+from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rules.fusion.commuting import Commuting, require_commutes
 from circlefuse.rules.views import AFFINE_OPS, Affine, affine_chain, parameters
 
 _DEEPEST = 8
+_MOST_SIBLINGS = 8
 
 
 @rule
-def fold_affine_forward(f: Linear, m: Match) -> Value:
+def fold_affine_forward(f: Linear, m: Match) -> Replacement:
     """W∗g(x·s + t) + b  ⇒  (W·s)∗g(x) + (W∗t + b)
 
     Where g is any mix of reshapes, means, resizes and pools (a maximum needs s > 0). Padding must
@@ -34,16 +35,30 @@ def fold_affine_forward(f: Linear, m: Match) -> Value:
     """
     between, op = _path_to_affine(f, m)
     chain, activation = affine_chain(op, m), activation_of(op)
-    w, b = parameters(f)
-    x, shift = chain.x, chain.shift
-    if activation is not Activation.NONE or (shift.any() and _pads(f)):
-        x, shift = _without_scale(chain, activation, op), np.zeros(1)
-    if f.is_hybrid:  # the kernel quantizes its input on one grid, which other ranges would not suit
-        require(not shift.any() and np.ptp(np.abs(chain.scale)) == 0, f"{f.name} quantizes its input at run time")
-    chain = Affine(x, chain.scale, shift)
+    layers = _layers_reading(f, m)
+    if activation is not Activation.NONE or (chain.shift.any() and any(map(_pads, layers.values()))):
+        chain = Affine(_without_scale(chain, activation, op), chain.scale, np.zeros(1))
     for step in between:
         chain = _carried(chain, step)
-    scale, shift = (_per_weight(vector, f) for vector in (chain.scale, chain.shift))
+    return {result: _taking_in(chain, layer) for result, layer in layers.items()}
+
+
+def _layers_reading(f: Linear, m: Match) -> dict[Tensor, Linear]:
+    """`f` by its result, and its siblings if all can take the affine, as an attention block's three do."""
+    readers = m.readers(f.x)
+    siblings = (
+        [op for op in readers if isinstance(op, Linear) and op.x is f.x] if len(readers) <= _MOST_SIBLINGS else []
+    )
+    others = {op.outputs[0]: op for op in siblings} if len(siblings) == len(readers) else {}
+    return others | {m.root.outputs[0]: f}
+
+
+def _taking_in(chain: Affine, f: Linear) -> Linear:
+    w, b = parameters(f)
+    if f.is_hybrid:  # the kernel quantizes its input on one grid, which other ranges would not suit
+        is_uniform = not chain.shift.any() and np.ptp(np.abs(chain.scale)) == 0
+        require(is_uniform, f"{f.name} quantizes its input at run time")
+    scale, shift = _per_weight(chain.scale, f), _per_weight(chain.shift, f)
     bias = b + _summed(w.values * shift, f) if shift.any() else b
     return replace(f, x=chain.x, weights=_scaled_inputs(w, scale, f), bias=Const(bias))
 
