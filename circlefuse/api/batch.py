@@ -14,7 +14,6 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from circlefuse.api.converting import is_framework_model
-from circlefuse.api.files import save
 from circlefuse.api.optimizing import optimize
 from circlefuse.api.settings import all_rules, settings_for
 from circlefuse.errors import CirclefuseError, UsageError, WriteError
@@ -84,7 +83,7 @@ def _optimize_one(
     try:
         with limited(**limits._asdict()):
             result = optimize(source, **options if is_framework_model(source) else options | {"precision": None})
-            save(result.model, draft)
+            result.save(draft)
             return result.report(), None
     except CirclefuseError as error:
         return None, error if str(error).startswith(f"{source}:") else type(error)(f"{source}: {error}")

@@ -1,11 +1,14 @@
 """What `optimize` gives back."""
 
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from circlefuse.api.files import save
 from circlefuse.api.tuning import Tuning
-from circlefuse.formats import size_of, write_model
+from circlefuse.formats import Pieces, size_of, write_model
+from circlefuse.formats.files import StrPath, format_of, write_file
 from circlefuse.ir import Model
 from circlefuse.ir.trace import Trace
 from circlefuse.report.explorer import node_data
@@ -30,7 +33,9 @@ class Result:
 
     def report(self) -> dict[str, Any]:
         """The run as data, in the format of schema/report.schema.json."""
-        report = summarize(self.source, self.model, self.journal, (_size(self.source), _size(self.model)))
+        report = summarize(
+            self.source, self.model, self.journal, (size_of(_pieces_of(self.source)), size_of(self._pieces))
+        )
         checked = self.verification
         verification: dict[str, Any] = {"status": "skipped", "model": [], "rewrites": [], "delegates": []}
         if checked is not None:
@@ -56,6 +61,17 @@ class Result:
         """Where each op came from, for Google's Model Explorer to lay over the optimized model."""
         return node_data(self.model)
 
+    def save(self, path: StrPath) -> None:
+        """As `circlefuse.save(result.model, path)`, but the model is serialized once for this and the report."""
+        if format_of(path) in (None, self.model.format):
+            write_file(path, self._pieces)
+        else:
+            save(self.model, path)
 
-def _size(model: Model) -> int:
-    return size_of(write_model(model)) if model.source is None else model.source.blob.size
+    @cached_property
+    def _pieces(self) -> Pieces:
+        return _pieces_of(self.model)
+
+
+def _pieces_of(model: Model) -> Pieces:
+    return write_model(model) if model.source is None else [model.source.blob]

@@ -1,5 +1,6 @@
 """The entry point: the list of commands, and the one place where errors become exit statuses."""
 
+import gc
 import io
 import sys
 from typing import Annotated
@@ -46,6 +47,7 @@ def _root(
 
 
 def main() -> None:
+    gc.disable()  # a command makes next to no cycles, and a large graph would be walked again and again
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -54,3 +56,5 @@ def main() -> None:
             app(prog_name="circlefuse")
     except CirclefuseError as error:
         sys.exit(complain(error))
+    finally:
+        gc.freeze()  # or the exit walks it all once more

@@ -110,7 +110,7 @@ def _optimize_one(model: Path, output: Path, views: dict[Path, str], settings: d
         result = api.optimize(model, progress=progress, **settings)
         report = result.report()
         contents = {path: getattr(result, view)() for path, view in views.items()}
-        api.save(result.model, output)
+        result.save(output)
     for path, content in contents.items():
         console.write_text(path, content if isinstance(content, str) else console.as_json(content))
     console.show(render_report(report))
