@@ -7,6 +7,7 @@ s and its reciprocal r. All spellings of a variance then come to q − m², and 
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -47,8 +48,8 @@ def normalizations(root: Root, m: Match) -> Iterator[Normalization]:
         scalar_operand(root.b, root) if isinstance(root, ops.Pow) else -0.5 if isinstance(root, ops.Rsqrt) else 0.5
     )
     require(root.type.dtype is FLOAT32 and exponent in (0.5, -0.5))
-    statistics = _statistics(root.input_tensors[0], m)
-    for last in reversed(list(_ops_after(root, m))):
+    readings = _statistics(root.input_tensors[0], m)
+    for last, statistics in product(reversed(list(_ops_after(root, m))), readings):
         if last.type.shape == statistics.x.type.shape:
             with suppress(Decline):
                 yield _normalization(root, exponent == 0.5, statistics, last, m)
@@ -64,8 +65,8 @@ class _Statistics(NamedTuple):
     epsilon: float
 
 
-def _statistics(radicand: Value, m: Match) -> _Statistics:
-    """x is the nearest value of which `radicand` is the variance, or else the mean square."""
+def _statistics(radicand: Value, m: Match) -> list[_Statistics]:
+    """The values of which `radicand` is the variance, and then those of which it is the mean square."""
     path = list(_path_before(radicand, m))
     start = next((i for i, op in enumerate(path) if isinstance(op, ops.Mean | ops.Sum)), len(path))
     found = []
@@ -80,7 +81,7 @@ def _statistics(radicand: Value, m: Match) -> _Statistics:
             scale = float(polynomial["q"])
             found.append(_Statistics(x, reduction.axes, is_centred, scale, float(polynomial[""]) / scale))
     require(found)
-    return max(found, key=lambda statistics: statistics.is_centred)
+    return sorted(found, key=lambda statistics: not statistics.is_centred)
 
 
 def _normalization(root: Op, is_root: bool, statistics: _Statistics, last: Op, m: Match) -> Normalization:

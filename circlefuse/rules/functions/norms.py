@@ -149,13 +149,15 @@ def _in_builtins(norm: Normalization) -> Value:
     x = norm.x
     centred = Sub(x, _mean(x, norm)) if norm.is_centred else x
     variance = _mean(Mul(centred, centred), norm)
-    result: Value = Mul(centred, ops.Rsqrt(Add(variance, Const(norm.epsilon)) if norm.epsilon else variance))
-    if (norm.gamma != 1).any():
-        result = Mul(result, Const(compact(norm.gamma)))
-    result = _shifted(result, norm.beta)
-    # A norm that is as short already, and ends in its affine, is no near miss.
-    ends_in_affine = any(isinstance(operand, Const) for operand in norm.last.inputs)
-    require(len(list(expressions([result]))) < len(norm.ops) + (not ends_in_affine and (norm.gamma != 1).any()))
+    scale, gamma = ops.Rsqrt(Add(variance, Const(norm.epsilon)) if norm.epsilon else variance), compact(norm.gamma)
+    if (gamma == 1).all():
+        scaled = Mul(centred, scale)
+    elif (both := Mul(scale, Const(gamma))).type.shape != x.type.shape:
+        scaled = Mul(centred, both)  # γ costs next to nothing there
+    else:
+        scaled = Mul(Mul(centred, scale), Const(gamma))
+    result = _shifted(scaled, norm.beta)
+    require(len(list(expressions([result]))) < len(norm.ops))  # one that is as short already is no near miss
     return result
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import numpy.typing as npt
 
 from circlefuse.ir import Array, Const, Decline, Op, Value, require
-from circlefuse.ops import Activation, Add, Div, Mul, Neg, Pow, Square, SquaredDifference, Sub, activation_of
+from circlefuse.ops import Activation, Add, Div, Mul, Neg, Pow, Square, SquaredDifference, Sub
+from circlefuse.ops.ranges import effective_activation
 from circlefuse.rewrite import Match
 from circlefuse.rewrite.pattern_constants import rounding_error, scalar_operand
 
@@ -45,6 +46,10 @@ class Polynomial:
     def is_scalar(self) -> bool:
         return all(c.ndim == 0 for c in self.terms.values())
 
+    @property
+    def is_never_negative(self) -> bool:
+        return all(name[::2] == name[1::2] and (c >= 0).all() for name, c in self.terms.items())
+
     def is_close(self, terms: Terms, rtol: float, atol: float = 0.0) -> bool:
         other = Polynomial(terms)
         return all(np.allclose(self[name], other[name], rtol, atol) for name in self.terms | other.terms)
@@ -66,11 +71,12 @@ class Expansion:
             if op is None or len(self.ops) >= _MOST_OPS:
                 raise Decline
             self.ops.append(op)
-            self._known[value] = self.clamped(self.result_of(op), activation_of(op))
+            self._known[value] = self.clamped(self.result_of(op), effective_activation(op, self.m.graph))
         return self._known[value]
 
     def clamped(self, polynomial: Polynomial, activation: Activation) -> Polynomial:
-        require(activation is Activation.NONE)
+        """The quantized range of x² looks like a RELU, which does nothing there."""
+        require(activation is Activation.NONE or (activation is Activation.RELU and polynomial.is_never_negative))
         return polynomial
 
     def result_of(self, op: Op) -> Polynomial:

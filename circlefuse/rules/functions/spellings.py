@@ -135,5 +135,5 @@ class _Polynomial(Matcher):
         if found.is_close(self.terms, expansion.rounding + FEW_DIGITS):
             state = state.taking(op, site)
             for inner in expansion.ops:
-                state = state.taking(inner, Site(inner.outputs[0]))
+                state = state.taking(inner, Site(inner.outputs[0], unclamped=True))  # the expansion has seen to it
             yield state
