@@ -1,9 +1,9 @@
 """Between an operator's options table and the fields of its typed record."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from circlefuse import ops
@@ -38,41 +38,48 @@ def typed_op(kind: str, inputs: Sequence[Tensor | None], options: object, dialec
     else:
         return None
     values = _option_values(kind, tuple(fields.items()), dialect)
-    return None if values is None else cls(**operands, **values)
+    return None if values is None else cls.of_operands(operands, values)
 
 
 def options_of(op: Op) -> Union | None:
     """The options table of an op that a rule has made."""
     if op.options_table is None:
         return None
-    layout = (TFLITE if TFLITE.has_table(op.options_table) else CIRCLE).fields(op.options_table)
-    fields = {name: value for name, value in _wire_fields(op) if name in layout and value != layout[name].default}
-    return Union(op.options_table, fields)
+    names = (*op.option_names, *[name for name in _DERIVED if hasattr(op, name)])
+    return _options_table(op.options_table, tuple([(name, getattr(op, name)) for name in names]))
 
 
-def _wire_fields(op: Op) -> Iterator[tuple[str, Any]]:
-    for name in (*op.option_names, *(name for name in _DERIVED if hasattr(op, name))):
-        value = getattr(op, name)
+@lru_cache(maxsize=1024)
+def _options_table(table: str, options: tuple[tuple[str, Any], ...]) -> Union:
+    layout = (TFLITE if TFLITE.has_table(table) else CIRCLE).fields(table)
+    fields = {name: value for name, value in _wire_fields(options) if name in layout and value != layout[name].default}
+    return Union(table, fields)
+
+
+def _wire_fields(options: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    for name, value in options:
         if name in _PAIRS:
             yield from zip(_PAIRS[name], value, strict=True)
         else:
             yield _RENAMED.get(name, name), value.name if isinstance(value, Enum | DType) else value
 
 
-def _operands(cls: type[Op], inputs: Sequence[Tensor | None]) -> dict[str, Any] | None:
+def _operands(cls: type[Op], inputs: Sequence[Tensor | None]) -> tuple[Tensor | None, ...] | None:
+    """One for each of the record's, or None if they do not fit."""
     if cls.is_variadic:
-        return {cls.operand_names[0]: tuple(inputs)} if inputs and None not in inputs else None
+        return tuple(inputs) if inputs and None not in inputs else None
     missing = len(cls.operand_names) - len(inputs)
-    if missing < 0:
-        return None
-    operands = dict(zip(cls.operand_names, (*inputs, *[None] * missing), strict=True))
-    if (missing or None in inputs) and any(operands[name] is None for name in _required(cls)):
+    operands = tuple(inputs) + (None,) * missing
+    if missing < 0 or (None in operands and any(operands[index] is None for index in _required(cls.kind))):
         return None
     return operands
 
 
-def _required(cls: type[Op]) -> list[str]:
-    return [f.name for f in dataclasses.fields(cls) if f.name in cls.operand_names and isinstance(f.type, type)]
+@cache
+def _required(kind: str) -> list[int]:
+    cls = _TYPED[kind]
+    types = {field.name: field.type for field in dataclasses.fields(cls)}
+    return [index for index, name in enumerate(cls.operand_names) if isinstance(types[name], type)]
 
 
 def _zeroed(cls: type[Op], dialect: Dialect) -> Wire:

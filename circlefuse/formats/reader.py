@@ -66,7 +66,7 @@ class _Reader:
         self._nesting = 0
         self._highest_rank = current_limits().rank
         self._pure: set[Graph] = set()
-        self._unused_blobs = dict.fromkeys(self._blobs)
+        self._used_blobs: set[Blob | None] = {None}
         self._frozen = [f"it holds {what}, which is newer than circlefuse" for what in decoder.unknown]
 
     def read(self, source: Source) -> Model:
@@ -85,7 +85,7 @@ class _Reader:
             self._frozen += [f"it is not in execution order: {fault}" for fault in order_faults(graph)][:1]
             _find_spare_tensors(graph)
         wire["source_codes"] = self._kinds
-        wire["unused_buffers"] = [blob for blob in self._unused_blobs if blob is not None]
+        wire["unused_buffers"] = [blob for blob in self._blobs if blob not in self._used_blobs]
         tail = read_tail(source.blob.memory, self._decoder.extent)
         frozen = next(iter(self._frozen), None)
         model = Model(graphs, self._dialect.format, signatures, entries, tail, wire, source, frozen)
@@ -113,13 +113,10 @@ class _Reader:
         self._wire["has_outside_buffers"] = has_outside
         return blobs
 
-    def _blob(self, index: int) -> Blob | None:
-        blob = _at(self._blobs, index, "buffer")
-        self._unused_blobs.pop(blob, None)
-        return blob
-
     def _data(self, index: int) -> Blob:
-        return self._blob(index) or Blob(b"")
+        blob = _at(self._blobs, index, "buffer")
+        self._used_blobs.add(blob)
+        return blob or Blob(b"")
 
     def _graph(self, index: int) -> Graph | None:
         """Read on demand, since a composite needs its decomposition. None while it is being read."""
@@ -151,16 +148,19 @@ class _Reader:
         operators, input_indices = wire.pop("operators", ()), wire.pop("inputs", ())
         computed = {*input_indices, *(i for operator in operators for i in operator.get("outputs", ()))}
         tensors = [
-            read_tensor(table, self._blob(table.get("buffer", 0)), i in computed)
+            read_tensor(table, _at(self._blobs, table.get("buffer", 0), "buffer"), i in computed)
             for i, table in enumerate(wire.pop("tensors", ()))
         ]
+        self._used_blobs.update([tensor.blob for tensor in tensors])
         self._require_rank(tensors)
         output_indices = wire.pop("outputs", ())
         ports = {*input_indices, *output_indices}
         ops = [self._read_op(o, tensors, ports, index, i, i in ordered) for i, o in enumerate(operators)]
         for tensor in tensors:
-            _link_companions(tensor, tensors)
-            if not self._frozen:  # compressed and compiled models keep other things in their buffers
+            if tensor.wire and "quantization" in tensor.wire:
+                _link_companions(tensor, tensors)
+            # Compressed and compiled models keep other things in their buffers.
+            if tensor.blob is not None and not self._frozen:
                 require_whole(tensor)
         inputs, outputs = ([_at(tensors, i, "tensor") for i in indices] for indices in (input_indices, output_indices))
         graph = Graph(inputs, outputs, ops, wire.pop("name", ""))
@@ -179,13 +179,14 @@ class _Reader:
         self, wire: Wire, tensors: list[Tensor], ports: Collection[int], subgraph: int, position: int, is_ordered: bool
     ) -> Op:
         kind, version = _at(self._kinds, wire.pop("opcode_index", 0), "operator code")
-        inputs = [None if i == -1 else _at(tensors, i, "tensor") for i in wire.get("inputs", ())]
         output_indices = wire.pop("outputs", ())
+        inputs = [None if i == -1 else _at(tensors, i, "tensor") for i in wire.get("inputs", ())]
         outputs = tuple([_at(tensors, i, "tensor") for i in output_indices])
-        self._link(wire, tensors)
         if kind in _COMPILED_OPS:
             self._frozen.append(f"it is already compiled ({kind.removeprefix('CUSTOM:')})")
-        is_plain = wire.keys() <= _PLAIN_FIELDS or not any(wire[name] for name in wire.keys() - _PLAIN_FIELDS)
+        if not (is_plain := _PLAIN_FIELDS.issuperset(wire)):
+            self._link(wire, tensors)
+            is_plain = not any(wire[name] for name in wire.keys() - _PLAIN_FIELDS)
         has_effect = is_ordered or bool([t for t in (*inputs, *outputs) if t and t.is_variable])
         if kind in _KNOWN_CUSTOM_OPS:  # their custom options only repeat the types, and travel in `wire`
             is_plain = True
@@ -265,11 +266,11 @@ def _read_signature(wire: Wire, graphs: list[Graph]) -> Signature:
 def _find_spare_tensors(graph: Graph) -> None:
     used = {*graph.inputs, *graph.exposed}
     for op in graph.nodes():
-        used.update((op.wire or {}).get("intermediates", ()))
+        used.update(op.input_tensors, op.outputs, (op.wire or {}).get("intermediates", ()))
     for tensor in graph.declared:
         if tensor.companions:
             used.update(tensor.companions.values())
-    graph.spare = {t for t in graph.declared if t not in used and not graph.users(t) and graph.producer(t) is None}
+    graph.spare = set(graph.declared) - used
 
 
 def _at(items: Sequence[_T], index: int, what: str) -> _T:

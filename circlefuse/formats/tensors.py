@@ -1,8 +1,10 @@
 """Between a file's Tensor tables and the IR's tensors."""
 
+from functools import lru_cache
+
 from circlefuse.errors import ModelError
 from circlefuse.formats.wire import Union
-from circlefuse.ir import DYNAMIC, Blob, Const, DType, Quantization, Tensor, TensorType, Wire
+from circlefuse.ir import DYNAMIC, Blob, Const, DType, Quantization, Shape, Tensor, TensorType, Wire
 from circlefuse.ir.check import buffer_fault
 
 COMPANION_FIELDS = ("scales", "zero_points")
@@ -13,12 +15,12 @@ def read_tensor(wire: Wire, blob: Blob | None, is_computed: bool) -> Tensor:
     """`is_computed` says that an op or the caller writes the tensor, whatever its buffer holds."""
     name, is_variable = wire.get("name", ""), wire.get("is_variable", False)
     if (blob is None and 0 not in wire.get("shape", ())) or is_computed or is_variable:
-        tensor = Tensor(_read_type(wire, wire.get("shape_signature")), name, wire)
-        tensor.blob, tensor.is_variable = blob, is_variable
+        tensor = Tensor(_read_type(wire, wire.get("shape_signature")), name, wire, blob)
+        tensor.is_variable = is_variable
         return tensor
     const = Const.in_blob(_read_type(wire, None), blob, name, wire)
     const.is_packed = "sparsity" in wire or details_of(wire) is not None or bool(wire.get("compression_type"))
-    if not const.type.is_static:
+    if DYNAMIC in const.type.shape:
         raise ModelError(f"the file is damaged: constant {name!r} has a negative dimension")
     return const
 
@@ -34,9 +36,9 @@ def details_of(wire: Wire) -> Union | None:
 
 
 def tensor_table(tensor: Tensor) -> Wire:
-    """The table for a tensor that a rule has made, but for its name and buffer."""
+    """The table for a tensor that a rule has made, but for its name and buffer. A dynamic size is stored as 1."""
     type = tensor.type
-    wire: Wire = {"shape": tuple(1 if d == DYNAMIC else d for d in type.shape), "type": type.dtype.name}
+    wire: Wire = {"shape": tuple(map(abs, type.shape)), "type": type.dtype.name}
     if type.ranked:
         wire["has_rank"] = True
     if DYNAMIC in type.shape:
@@ -51,15 +53,19 @@ def tensor_table(tensor: Tensor) -> Wire:
 
 
 def _read_type(wire: Wire, signature: tuple[int, ...] | None) -> TensorType:
-    dtype = DType.named(str(wire.get("type", "FLOAT32")))
-    shape = signature or wire.get("shape", ())
-    if shape and min(shape) < DYNAMIC:
+    type = _plain_type(signature or wire.get("shape", ()), wire.get("type", "FLOAT32"))
+    if type is None:
         raise ModelError(f"the file is damaged: tensor {wire.get('name', '')!r} has a negative dimension")
     quantization = wire.get("quantization")
-    if not quantization or "INT" not in dtype.name or not (scales := quantization.get("scale")):
-        return TensorType(shape, dtype)
+    if not quantization or "INT" not in type.dtype.name or not (scales := quantization.get("scale")):
+        return type
     zero_points = quantization.get("zero_point") or (0,)
     if len(zero_points) != len(scales):
         zero_points = zero_points[:1] * len(scales)
     axis = quantization.get("quantized_dimension", 0) if len(scales) > 1 else 0
-    return TensorType(shape, dtype, Quantization(scales, zero_points, axis))
+    return type.with_quant(Quantization(scales, zero_points, axis))
+
+
+@lru_cache(maxsize=1024)  # a model has many tensors and few types
+def _plain_type(shape: Shape, dtype: str | int) -> TensorType | None:
+    return None if shape and min(shape) < DYNAMIC else TensorType(shape, DType.named(str(dtype)))

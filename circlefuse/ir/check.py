@@ -45,8 +45,9 @@ def buffer_fault(const: Const) -> str | None:
     if const.blob is None or const.is_packed or const.type.dtype.numpy is None:
         return None
     # A file may pad its buffers; circlefuse itself has no reason to.
-    if const.blob.size < const.type.nbytes or (const.wire is None and const.blob.size > const.type.nbytes + 15):
-        return f"constant {const.name!r} holds {const.blob.size} bytes, and its shape needs {const.type.nbytes}"
+    held, needed = const.blob.size, const.type.nbytes
+    if held < needed or (const.wire is None and held > needed + 15):
+        return f"constant {const.name!r} holds {held} bytes, and its shape needs {needed}"
     return None
 
 

@@ -43,8 +43,7 @@ class Const(Tensor):
             self._exact = exact, None
 
     def _fill(self, type: TensorType, blob: Blob | None, name: str = "", wire: Wire | None = None) -> None:
-        Tensor.__init__(self, type, name, wire)
-        self.blob = blob
+        Tensor.__init__(self, type, name, wire, blob)
         self.source = self._exact = None
         self.is_literal = self.is_packed = False
 
@@ -93,7 +92,10 @@ class Const(Tensor):
             raise Decline(f"{self.name or 'a constant'} is sparse or packed")
         if self.blob is None:
             return np.empty(self.type.shape, dtype)  # it has no elements
-        return np.frombuffer(self.blob.memory, dtype, self.type.size, self.blob.start).reshape(self.type.shape)
+        try:
+            return np.ndarray(self.type.shape, dtype, self.blob.memory, self.blob.start)
+        except (TypeError, ValueError):
+            raise Decline(f"the data of {self.name} does not fit its shape") from None
 
     @property
     def values(self) -> Array:
@@ -109,7 +111,7 @@ class Const(Tensor):
     @property
     def rounded_values(self) -> Array:
         """The numbers that the file will hold."""
-        storage = self.storage
+        storage = self if self.source is None else self.storage
         raw = storage.raw
         if storage.type.quant is not None:
             return encoding.dequantize(raw, storage._grid())
@@ -117,7 +119,7 @@ class Const(Tensor):
 
     def scaled(self, factors: Array, axis: int) -> "Const":
         """Multiply each slice along `axis` by its factor, or all of them by a single one."""
-        if (factors == 1).all():
+        if not np.count_nonzero(factors - 1):
             return self
         if self.source is not None:
             return self.storage.scaled(factors, axis).decoded()
@@ -135,7 +137,8 @@ class Const(Tensor):
         if self.source is not None:
             return self.storage.with_values(values, axis).decoded()
         dtype, quant = self.type.dtype, self.type.quant
-        require(dtype.numpy is not None and not self.is_packed, f"{self.name} is sparse or packed")
+        if dtype.numpy is None or self.is_packed:
+            raise Decline(f"{self.name} is sparse or packed")
         if dtype is FLOAT32:
             const = Const.from_raw(_as_float32(values))._standing_for(values)
             const.is_literal = self.is_literal
@@ -231,11 +234,11 @@ def _unless_inflated(array: Array) -> Array:
 
 
 def _as_float32(values: Array) -> Array:
-    with np.errstate(over="raise"):
-        try:
+    try:
+        with np.errstate(over="raise"):
             return values.astype(np.float32)
-        except FloatingPointError:
-            raise Decline("a new constant overflows float32") from None
+    except FloatingPointError:
+        raise Decline("a new constant overflows float32") from None
 
 
 def _moved_grid(quant: Quantization, shape: Shape, move: Callable[[Array], Array]) -> Quantization:

@@ -1,6 +1,6 @@
 """A subgraph: ops in execution order, with their edges tracked in both directions."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from circlefuse.ir.op import Op
@@ -9,6 +9,7 @@ from circlefuse.ir.values import Tensor, Wire
 
 Position: TypeAlias = tuple[int, ...]
 """Orders ops. Those that replace the op at (4,) stand at (4, 0), (4, 1), …, so nothing else moves."""
+_Ops: TypeAlias = dict[Op, None]  # a set with a stable order
 
 
 class Graph:
@@ -31,21 +32,22 @@ class Graph:
         """Those that the file reads but never writes, such as external weights."""
         self.exposed: set[Tensor] = set(self.outputs)
         """Tensors that are read from outside: outputs and signature entries."""
-        self._positions: dict[Op, Position] = {}
         self._order: list[Op] | None = None
-        self._producers: dict[Tensor, Op] = {}
-        self._users: dict[Tensor, dict[Op, None]] = {}  # a dict is a set with a stable order
+        self._index({}, {}, {})
         for index, op in enumerate(ops):
             self._add(op, (index,))
+
+    def _index(self, positions: dict[Op, Position], producers: dict[Tensor, Op], users: dict[Tensor, _Ops]) -> None:
+        self._positions, self._producers, self._users = positions, producers, users
+        # The tables' own methods, since nothing is called more often.
+        self.position: Callable[[Op], Position] = positions.__getitem__
+        self.producer: Callable[[Tensor], Op | None] = producers.get
 
     def __contains__(self, op: Op) -> bool:
         return op in self._positions
 
     def __len__(self) -> int:
         return len(self._positions)
-
-    def producer(self, tensor: Tensor) -> Op | None:
-        return self._producers.get(tensor)
 
     def users(self, tensor: Tensor) -> Collection[Op]:
         return self._users.get(tensor, ())
@@ -57,13 +59,10 @@ class Graph:
     def succs(self, op: Op) -> list[Op]:
         return list({user: None for tensor in op.outputs for user in self.users(tensor)})
 
-    def position(self, op: Op) -> Position:
-        return self._positions[op]
-
     def nodes(self) -> list[Op]:
         """Every op, in execution order."""
         if self._order is None:
-            self._order = sorted(self._positions, key=self._positions.__getitem__)
+            self._order = sorted(self._positions, key=self.position)
         return self._order.copy()
 
     def active_nodes(self) -> list[Op]:
@@ -88,9 +87,8 @@ class Graph:
         """A graph that shares this one's ops and tensors, and can be rewritten apart from it."""
         graph = object.__new__(Graph)
         graph.__dict__.update(self.__dict__)
-        graph._positions = dict(self._positions)
-        graph._producers = dict(self._producers)
-        graph._users = {tensor: users.copy() for tensor, users in self._users.items()}
+        users = {tensor: ops.copy() for tensor, ops in self._users.items()}
+        graph._index(self._positions.copy(), self._producers.copy(), users)
         return graph
 
     def _add(self, op: Op, position: Position) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, ClassVar, Generic, Self, TypeVar, dataclass_transform
 
@@ -11,8 +11,8 @@ from circlefuse.ir.origin import Origin
 from circlefuse.ir.types import TensorType
 from circlefuse.ir.values import Tensor, Value, Wire
 
-
 _T = TypeVar("_T")
+_type_of: Callable[[Tensor], TensorType] = attrgetter("type")
 
 
 class _Remembered(Generic[_T]):
@@ -80,7 +80,7 @@ class Op(Value):
     @property
     def types(self) -> tuple[TensorType, ...]:
         if self.outputs:
-            return tuple([tensor.type for tensor in self.outputs])
+            return tuple(map(_type_of, self.outputs))
         if self._types is None:
             self._types = self.infer_all()
         return self._types
@@ -126,6 +126,13 @@ class Op(Value):
         else:
             fields.update(zip(self.operand_names, inputs, strict=True))
         op.outputs, op.is_cleared = outputs, False
+        return op
+
+    @classmethod
+    def of_operands(cls, inputs: tuple[Tensor | None, ...], options: Mapping[str, Any]) -> Self:
+        """The reader's constructor: operands in the formats' order, and every option by name."""
+        op = cls(inputs, **options) if cls.is_variadic else cls(*inputs, **options)  # type: ignore[call-arg]
+        op.__dict__.update(inputs=inputs, input_tensors=list(filter(None, inputs)))
         return op
 
     def __repr__(self) -> str:

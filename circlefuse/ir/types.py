@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
@@ -37,6 +37,10 @@ class DType:
     @cache
     def of(dtype: np.dtype[Any]) -> "DType":
         return DType.named(dtype.name.upper())
+
+    @cached_property
+    def itemsize(self) -> int:
+        return 1 if self.numpy is None else self.numpy.itemsize
 
     @cached_property
     def limits(self) -> tuple[int, int]:
@@ -132,7 +136,7 @@ class TensorType(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.size * (1 if self.dtype.numpy is None else self.dtype.numpy.itemsize)
+        return abs(math.prod(self.shape)) * self.dtype.itemsize
 
     @property
     def real_range(self) -> tuple[float, float]:
@@ -156,7 +160,10 @@ class TensorType(NamedTuple):
 
 def along(vector: npt.ArrayLike, axis: int, rank: int) -> Array:
     """Shape a vector so that it broadcasts along `axis` of a tensor of this rank."""
-    return np.asarray(vector).reshape([-1 if i == axis else 1 for i in range(rank)])
+    shape = [1] * rank
+    if 0 <= axis < rank:
+        shape[axis] = -1
+    return np.asarray(vector).reshape(shape)
 
 
 def may_be_equal(a: Shape, b: Shape) -> bool:
@@ -164,6 +171,7 @@ def may_be_equal(a: Shape, b: Shape) -> bool:
     return a == b or (len(a) == len(b) and all(x == y or DYNAMIC in (x, y) for x, y in zip(a, b, strict=True)))
 
 
+@lru_cache(maxsize=1024)
 def broadcast_shapes(a: Shape, b: Shape) -> Shape:
     if a == b:
         return a

@@ -26,11 +26,11 @@ class Tensor(Value):
 
     type: TensorType
 
-    def __init__(self, type: TensorType, name: str = "", wire: Wire | None = None) -> None:
+    def __init__(self, type: TensorType, name: str = "", wire: Wire | None = None, blob: Blob | None = None) -> None:
         self.type = type
         self.name = name
         self.wire = wire
-        self.blob: Blob | None = None
+        self.blob = blob
         self.is_variable = False
         # Blockwise quantization keeps its scales in tensors that no op lists.
         self.companions: dict[str, Tensor] | None = None

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
+import numpy as np
+
 from circlefuse.collector import collector_paused
 from circlefuse.errors import CirclefuseError, RuleError
 from circlefuse.ir import Decline, Decode, Graph, Model, Op, Value
@@ -46,7 +48,8 @@ def rewrite(source: Model, settings: Settings) -> tuple[Model, Journal]:
     size_gate = SizeGate(model)
     for index, graph in enumerate(model.graphs):
         if not (graph.decomposes or "").startswith(OWN_PREFIX):  # back ends rely on those being as specified
-            _Runner(model, index, settings, journal, size_gate).run()
+            with np.errstate(all="ignore"):  # weights may be anything; rules check what they make of them
+                _Runner(model, index, settings, journal, size_gate).run()
     model.eliminated = {**source.eliminated, **journal.eliminated(model)}
     if settings.max_rewrites is None or len(journal.patches) < settings.max_rewrites:
         model.equal_buffers = equal_buffers(model)
@@ -143,6 +146,7 @@ class _Runner:
                     refusals.setdefault(op, {})[rule.name] = declined
                 elif op in refusals:
                     refusals[op].pop(rule.name, None)
+                decline.__traceback__ = None  # a rule that kept it to raise later has made a cycle
             except (CirclefuseError, MemoryError):
                 raise
             except Exception as error:
