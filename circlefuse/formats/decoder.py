@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from circlefuse.errors import ModelError
 from circlefuse.formats.dialect import Dialect, Field
-from circlefuse.formats.wire import Foreign, Union, text
+from circlefuse.formats.wire import TAG, Foreign, Union, text
 from circlefuse.ir import Blob, Wire
 from circlefuse.ir.blob import Memory
 from circlefuse.limits import current_limits, exceeded
@@ -24,7 +24,6 @@ _T = TypeVar("_T")
 _U32 = struct.Struct("<I").unpack_from
 _I32 = struct.Struct("<i").unpack_from
 _WIDTHS = {code: struct.calcsize(f"<{code}") for code in "?bBhHiIqQfd"}
-_TAG = "tag of "
 _LIMITED = {"Operator": "ops", "Tensor": "tensors"}
 _OPTIONS = ("BuiltinOptions", "BuiltinOptions2")
 
@@ -100,7 +99,7 @@ class Decoder:
             for fields, value in zip(tables, self._values(field, positions, offset, column), strict=True):
                 fields[name] = value
         for field, offset in plan.unions:
-            tags = held.get(_TAG + field.name, [0] * len(positions))
+            tags = held.get(TAG + field.name, [0] * len(positions))
             targets = _targets(positions, offset, held[field.name]) if field.name in held else [0] * len(positions)
             for fields, tag, member in zip(tables, tags, self._unions(targets, tags, field.target), strict=True):
                 if tag:
@@ -207,7 +206,7 @@ class Decoder:
 @lru_cache(maxsize=1024)  # some builders give each table a vtable of its own
 def _compile(dialect: Dialect, table: str, size: int, offsets: tuple[int, ...]) -> _Plan:
     layout = dialect.fields(table).values()
-    tags = [Field(f.slot - 1, _TAG + f.name, "tag", "B", "", 0) for f in layout if f.kind == "union"]
+    tags = [Field(f.slot - 1, TAG + f.name, "tag", "B", "", 0) for f in layout if f.kind == "union"]
     by_slot = {field.slot: field for field in (*layout, *tags)}
     present = sorted((offset, slot) for slot, offset in enumerate(offsets) if offset)
     codes, cursor, unknown = "<", 0, None
@@ -221,7 +220,7 @@ def _compile(dialect: Dialect, table: str, size: int, offsets: tuple[int, ...]) 
         cursor = offset + _WIDTHS[field.code]
         found.append((field, offset))
     offset_of = {field.name: offset for field, offset in found}
-    unions = tuple((field, offset_of.get(field.name, 0)) for field in layout if _TAG + field.name in offset_of)
+    unions = tuple((field, offset_of.get(field.name, 0)) for field in layout if TAG + field.name in offset_of)
     return _Plan(struct.Struct(codes).unpack_from, size, tuple(found), unions, unknown)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from circlefuse.errors import ConversionError
 from circlefuse.formats.dialect import Dialect, Field
-from circlefuse.formats.wire import Foreign, Outside, Union, raw_text
+from circlefuse.formats.wire import TAG, Foreign, Outside, Union, raw_text
 from circlefuse.ir import Blob, Wire
 
 ALIGNMENT = 16
@@ -25,6 +25,7 @@ class _Plan(NamedTuple):
     cells: tuple[tuple[str, Callable[[Any], Any] | None], ...]
     """For each thing that the table itself holds: its field, and how to make a number of it."""
     references: tuple[tuple[Field, int], ...]
+    unions: tuple[str, ...]
     foreign: tuple[str, ...]
     """Fields that the dialect lacks."""
 
@@ -75,7 +76,10 @@ class Encoder:
 
     def _table(self, fields: Wire, table: str) -> int:
         key = (table, *fields)
-        vtable, alignment, pack, cells, references, foreign = self._plans.get(key) or self._compile(key)
+        vtable, alignment, pack, cells, references, unions, foreign = self._plans.get(key) or self._compile(key)
+        for name in unions:  # without a table runtimes take zeros, and with an empty one the schema's defaults
+            if isinstance(fields[name], Union) and fields[name].fields is None:
+                return self._table({TAG + k if k == name else k: value for k, value in fields.items()}, table)
         for name in foreign:
             if fields[name] not in (self._origin.fields(table)[name].default, [], ()):
                 raise self._cannot_hold(f"the field {table}.{name}")
@@ -131,7 +135,9 @@ class Encoder:
         table, *names = key
         layout = self._dialect.fields(table)
         fields = [layout[name] for name in names if name in layout]
-        fields += [f._replace(slot=f.slot - 1, kind="tag", code="B") for f in fields if f.kind == "union"]
+        unions = tuple(field.name for field in fields if field.kind == "union")
+        tags = {name: layout[name.removeprefix(TAG)] for name in names if name in unions or name.startswith(TAG)}
+        fields += [f._replace(slot=f.slot - 1, name=name, kind="tag", code="B") for name, f in tags.items()]
         fields.sort(key=lambda field: (-struct.calcsize(field.code), field.slot))  # widest first needs no padding
         codes = "<i" + "".join(field.code for field in fields)
         offsets = [struct.calcsize(codes[: 2 + i]) for i in range(len(fields))]
@@ -147,7 +153,8 @@ class Encoder:
             struct.Struct(codes).pack,
             tuple((field.name, self._numbering(table, field)) for field in fields),
             tuple((f, offset) for f, offset in zip(fields, offsets, strict=True) if _is_reference(table, f)),
-            tuple(name for name in names if name not in layout),
+            unions,
+            tuple(name for name in names if name not in layout and name not in tags),
         )
         return plan
 

@@ -8,10 +8,14 @@ from typing import NamedTuple
 
 from circlefuse.ir import Blob, Wire
 
+TAG = "tag of "
+"""Before the name of a union, it names the cell that says which member that holds."""
+
 
 class Union(NamedTuple):
     table: str
     fields: Wire | None
+    """None if the file has the tag alone."""
 
 
 class Foreign(NamedTuple):
