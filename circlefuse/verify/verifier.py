@@ -121,6 +121,7 @@ class Verifier:
         every = self._each or Verification(whole).status != "passed" or defined_ops(result)
         # Narrow weights need a tolerance so wide that a small mistake could hide in it.
         is_coarse = tolerance.rounding_of(self._source.ops()) != tolerance.FLOAT or any(p.requantizes for p in patches)
+        every = every or (is_coarse and any((check.error or 0) > tolerance.FLOAT.limit for check in whole))
         checks = []
         for patch in patches:
             if patch.results and (every or (is_coarse and not patch.exact)):
