@@ -39,7 +39,6 @@ class Edited:
             "verification": {
                 "status": status,
                 "model": [asdict(check) for check in checked.model],
-                "rewrites": [asdict(check) for check in checked.rewrites],
             },
         }
 
@@ -83,11 +82,12 @@ def edit_interface(
         edited, journal, notes = apply_plan(load(source), plan, worker)
         result = load(edited)
         if verify:
-            verification = Verification(tuple(check_edit(load(source), result, plan, worker, inputs)))
-            if verification.status == "inconclusive":
-                rewrites = [check_patch(patch, worker) for patch in journal.patches if patch.results]
+            checks = check_edit(load(source), result, plan, worker, inputs)
+            if Verification(tuple(checks)).status == "inconclusive":
                 # Right rewrites do not make a right edit, so only a wrong one is of interest.
-                verification = Verification(verification.model, tuple(c for c in rewrites if c.status == "failed"))
+                alone = (check_patch(patch, worker) for patch in journal.patches if patch.results)
+                checks += [check for check in alone if check.status == "failed"]
+            verification = Verification(tuple(checks))
     if verification is not None and (failure := verification.failure):
         where = f" on {failure.runtime}" if failure.runtime else ""
         raise VerificationError(f"the edit is wrong in {failure.subject}{where}: {failure.detail}. Nothing was written")

@@ -9,7 +9,7 @@ from circlefuse.edit.cutting import cut
 from circlefuse.edit.pinning import pin_shapes
 from circlefuse.edit.plan import SIDES, TO_NHWC, Entry, Plan, PlannedPort, Side, ports_of, signature_ports
 from circlefuse.formats import finished, port_metadata
-from circlefuse.formats.declarations import declare_name
+from circlefuse.formats.declarations import declare_name, stored_shape
 from circlefuse.ir import Const, Graph, Model, Port, Tensor, require
 from circlefuse.rewrite import Journal, Patch, Pipeline, Settings, rewrite
 from circlefuse.rules import PIPELINE
@@ -27,22 +27,38 @@ class Applied(NamedTuple):
 def apply_plan(draft: Model, plan: Plan, worker: Worker) -> Applied:
     """`draft` is a fresh reading of the source. Its tensors are changed, so nothing else may use it."""
     model, journal = draft.copy(), Journal()
-    ops_before = list(model.ops())
+    footprint = _footprint(model)
     names = {index: [tensor.name for tensor in model.graphs[index].declared] for index in plan.entries}
     sides = [_metadata_side(model.graphs[0], side, plan.entries[0].ports[side]) for side in SIDES]
-    is_resized = plan.pins_shapes and pin_shapes(model, _pinned(model, plan), worker)
+    if plan.pins_shapes:
+        pin_shapes(model, _pinned(model, plan), worker)
     notes = [note for index, entry in plan.entries.items() for note in _arrange(model, index, entry)]
     for index, entry in plan.entries.items():
         _change_layouts(Boundary(model, index), entry)
     if plan.pins_shapes or any(port.to_nhwc for e in plan.entries.values() for ps in e.ports.values() for port in ps):
         model, journal = rewrite(model, Settings(_simplifying(), target_named("portable"), gates=[_keeps_numbers]))
+    if plan.pins_shapes and journal.patches and _dynamic_results(model):
+        # What has folded, such as the known part of a partly dynamic shape, may settle more.
+        pin_shapes(model, {index: {} for index in plan.entries}, worker)
+    if plan.pins_shapes and (dynamic := _dynamic_results(model)):
+        more = f", and so are those of {len(dynamic) - 1:,} more" if dynamic[1:] else ""
+        notes.append(f"The shape of {dynamic[0].name!r} is still dynamic ({dynamic[0].type}){more}.")
     for index, entry in plan.entries.items():
         _change_types(Boundary(model, index), entry)
         _name_ports(Boundary(model, index), entry, names[index])
-    if is_resized or journal.changed or plan.entries[0].is_cut or list(model.ops()) != ops_before:
+    if journal.changed or plan.entries[0].is_cut or _footprint(model) != footprint:
         model, dropped = finished(model)
         notes += dropped
     return Applied(model, journal, [*notes, *port_metadata.follow_ports(model, *sides)])
+
+
+def _footprint(model: Model) -> list[object]:
+    """What a memory plan in the metadata depends on."""
+    return [(op, *map(stored_shape, (*op.input_tensors, *op.outputs))) for op in model.ops()]
+
+
+def _dynamic_results(model: Model) -> list[Tensor]:
+    return [t for op in model.ops() for t in op.outputs if not t.type.is_static and t.type.dtype.name != "RESOURCE"]
 
 
 def _simplifying() -> Pipeline:

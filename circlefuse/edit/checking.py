@@ -10,7 +10,7 @@ import numpy as np
 from circlefuse.edit import translation
 from circlefuse.edit.plan import Entry, Plan, entry_graphs
 from circlefuse.errors import UsageError
-from circlefuse.formats.declarations import declared_type
+from circlefuse.formats.declarations import declared_type, declares_rank
 from circlefuse.ir import Array, Graph, Model, Tensor, TensorType
 from circlefuse.ir.types import may_be_equal
 from circlefuse.verify import probes
@@ -179,10 +179,9 @@ class _Checker:
             runs = self._worker.call(shapes_after, path, self._translated(trial))
         except RunError:
             return None  # comparing the outputs has shown that
-        computed = [tensor for op in self._result.ops() for tensor in op.outputs if tensor.type.ranked]
-        for tensor in computed:
+        for tensor in (tensor for op in self._result.ops() for tensor in op.outputs if declares_rank(tensor)):
             for shape in {run[addresses[tensor]] for run in runs if addresses.get(tensor) in run}:
-                if tensor.type.is_static and not may_be_equal(declared_type(tensor).shape, shape):
+                if not may_be_equal(declared_type(tensor).shape, shape):
                     detail = f"{tensor.name!r} is declared as {declared_type(tensor)}, and runs as {list(shape)}"
                     return Check("the declared shapes", BUILTIN.name, "failed", detail)
         return None

@@ -12,6 +12,7 @@ from circlefuse.errors import UsageError
 from circlefuse.formats.declarations import declare_type, declared_type, declares_dynamic, stored_shape
 from circlefuse.formats.subgraphs import called_by
 from circlefuse.ir import DYNAMIC, Const, Graph, Model, Op, Shape, Tensor, TensorType
+from circlefuse.ir.types import may_be_equal
 from circlefuse.verify.worker import Worker
 
 _MAX_TURNS = 2048  # of all loops together; past that, a loop is treated as if data decided its end
@@ -21,20 +22,16 @@ _BRANCHES = ("IF", "STABLEHLO_CASE")
 _CALLS = ("CALL", "STABLEHLO_COMPOSITE")
 
 
-def pin_shapes(model: Model, shapes: Mapping[int, Mapping[Tensor, Shape]], worker: Worker) -> bool:
-    """`shapes` has an entry for each subgraph that is called from outside. Returns whether any stored size changed."""
+def pin_shapes(model: Model, shapes: Mapping[int, Mapping[Tensor, Shape]], worker: Worker) -> None:
+    """`shapes` has an entry for each subgraph that is called from outside."""
     walker = _Walker(model, Oracle(model, worker))
     for subgraph, pinned in shapes.items():
         inputs = model.graphs[subgraph].inputs
         walker.run([subgraph], [Fact(t.type.with_shape(pinned.get(t, t.type.shape))) for t in inputs])
-    is_resized = False
-    for tensor, fact in walker.seen.items():
-        stored, type = stored_shape(tensor), fact.type
-        is_stale = type.is_static and (declared_type(tensor) != type or stored != type.shape)
-        if type != tensor.type or is_stale:
+    for tensor, (type, *_) in walker.seen.items():
+        is_misstated = declared_type(tensor) != type or not may_be_equal(stored_shape(tensor), type.shape)
+        if type != tensor.type or (type.ranked and is_misstated):
             declare_type(tensor, type)
-            is_resized |= stored_shape(tensor) != stored
-    return is_resized
 
 
 class _Walker:
@@ -58,9 +55,9 @@ class _Walker:
         return [facts.get(tensor) or _stored(tensor) for tensor in graph.outputs]
 
     def _record(self, graph: Graph, facts: Mapping[Tensor, Fact]) -> None:
-        for tensor in graph.declared:
-            if fact := facts.get(tensor) or (_stored(tensor) if tensor.is_variable else None):
-                self.seen[tensor] = self.seen.get(tensor, fact).joined(fact)
+        variables = {tensor: _stored(tensor) for tensor in graph.declared if tensor.is_variable}
+        for tensor, fact in (variables | dict(facts)).items():
+            self.seen[tensor] = self.seen.get(tensor, fact).joined(fact)
 
     def _results(self, op: Op, operands: Sequence[Fact | None], stack: Sequence[int]) -> list[Fact]:
         if op.kind in (*_LOOPS, *_BRANCHES, *_CALLS) and (called := self._callees(op)):

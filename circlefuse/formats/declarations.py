@@ -17,6 +17,11 @@ def declared_type(tensor: Tensor) -> TensorType:
     return tensor.type.with_shape(tensor.wire.get("shape_signature") or stored_shape(tensor))
 
 
+def declares_rank(tensor: Tensor) -> bool:
+    """An empty shape is otherwise that of a scalar and of an unknown rank alike."""
+    return bool(stored_shape(tensor) or _table(tensor).get("has_rank"))
+
+
 def declares_dynamic(tensor: Tensor) -> bool:
     """A converter that writes a shape signature knows which dimensions are dynamic."""
     return tensor.wire is not None and bool(tensor.wire.get("shape_signature"))
