@@ -63,7 +63,12 @@ def _port_faults(source: Graph, result: Graph, entry: Entry) -> Iterator[str]:
                 shape = (shape[0], *shape[2:], shape[1]) if port.to_nhwc else shape
             wanted = TensorType(shape, port.dtype, port.quant)
             if (tensor.name, got) != (name, wanted):
-                yield f"{side} {position} is {tensor.name!r} {got}, and should be {name!r} {wanted}"
+                yield f"{side} {position} is {_described(tensor.name, got)}, and should be {_described(name, wanted)}"
+
+
+def _described(name: str, type: TensorType) -> str:
+    grid = f" at scale {type.quant.scale:.6g}, zero point {type.quant.zero_point}" if type.quant else ""
+    return f"{name!r} {type}{grid}"
 
 
 def _real(value: Array, type: TensorType) -> Array:

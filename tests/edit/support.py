@@ -79,7 +79,9 @@ def declared(model):
         tensors = [graph.tensors[index] for op in graph.operators or () for index in op.outputs]
         stored = [[] if tensor.shape is None else list(map(int, tensor.shape)) for tensor in tensors]
         signatures = [tensor.shapeSignature for tensor in tensors]
-        shapes.append([s if known is None else list(map(int, known)) for s, known in zip(stored, signatures, strict=True)])
+        shapes.append(
+            [s if known is None else list(map(int, known)) for s, known in zip(stored, signatures, strict=True)]
+        )
         assert all(map(may_be_equal, stored, shapes[-1]))
     return shapes
 

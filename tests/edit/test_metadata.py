@@ -105,7 +105,10 @@ def test_descriptions_follow_the_order():
 def test_a_cut_says_which_descriptions_it_dropped():
     result = edited(described(), cut_outputs=["dequantize_0", "z"])
     (main,) = root_of(result.model).tables(3)
-    assert [(t.text(NAME), t.text(DESCRIPTION)) for t in main.tables(OUTPUTS)] == [("dequantize_0", None), ("z", "of z")]
+    assert [(t.text(NAME), t.text(DESCRIPTION)) for t in main.tables(OUTPUTS)] == [
+        ("dequantize_0", None),
+        ("z", "of z"),
+    ]
     assert not main.has(OUTPUT_GROUPS)
     assert "Dropped from TFLITE_METADATA: the description of the output 'y'." in result.notes
     assert "Dropped from TFLITE_METADATA: the groups of outputs." in result.notes

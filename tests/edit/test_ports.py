@@ -224,11 +224,11 @@ def test_a_wrong_permutation_is_caught(monkeypatch, side):
         edit_interface(channels_first(), **{f"{side}_layout": "nhwc"}, assume_nchw=True)
 
 
-@pytest.mark.parametrize("side", ["input", "output"])
-def test_a_wrong_grid_is_caught(monkeypatch, side):
+@pytest.mark.parametrize(("side", "message"), [("input", "outputs differ"), ("output", "should be .* zero point -4")])
+def test_a_wrong_grid_is_caught(monkeypatch, side, message):
     monkeypatch.setattr(grids, "_is_same", lambda a, b: a.dtype is b.dtype)
     monkeypatch.setattr(grids, "_shifted", lambda type, dtype: type.with_quant(Quantization.of(0.03, -4)))
-    with pytest.raises(VerificationError, match="outputs differ"):
+    with pytest.raises(VerificationError, match=message):
         edit_interface(float_ends(lambda x: ops.reshape(x, (1, 64))), **{f"{side}_type": "int8"})
 
 
