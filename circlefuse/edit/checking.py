@@ -65,14 +65,17 @@ class _Checker:
                 tensor = source.graphs[index].declared[place]
                 tensor.type = tensor.type.with_shape(shape)
         trials = []
-        if samples is not None:
-            trials.append(self._trial("your samples", [self._on_grid(call) for call in sample_calls(source, samples)]))
-        if samples is None or len(self._plan.entries) > 1:
-            try:
+        try:
+            if samples is not None:
+                calls = [self._on_grid(call) for call in sample_calls(source, samples)]
+                trials.append(self._trial("your samples", calls))
+            if samples is None or len(self._plan.entries) > 1:
                 trials.append(self._first_that_runs("the model", probes.STORED_SHAPES))
-            except RunError as error:
-                self._observe(unpinned, BUILTIN)  # raises if the shapes are not to blame
-                raise UsageError(f"the model cannot take that shape: {error}") from None
+        except RunError as error:
+            if not any(entry.shapes for entry in self._plan.entries.values()):
+                raise
+            self._observe(unpinned, BUILTIN)  # raises if the shapes are not to blame
+            raise UsageError(f"the model cannot take that shape: {error}") from None
         if samples is None and probes.has_dynamic_inputs(source):
             with contextlib.suppress(RunError):
                 trials.append(self._first_that_runs("the model at other sizes", probes.OTHER_SHAPES))

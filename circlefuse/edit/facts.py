@@ -81,6 +81,8 @@ class Oracle:
 
     def results(self, op: Op, operands: Sequence[Fact | None]) -> list[Fact]:
         """Raises ValueError if the op cannot take such operands."""
+        if not op.outputs:
+            return []
         question = op, *(fact and fact.key for fact in operands)
         if question not in self._answers:
             self._answers[question] = self._work_out(op, operands)

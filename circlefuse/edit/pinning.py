@@ -19,7 +19,7 @@ _MAX_TURNS = 2048  # of all loops together; past that, a loop is treated as if d
 
 _LOOPS = ("WHILE", "STABLEHLO_WHILE")
 _BRANCHES = ("IF", "STABLEHLO_CASE")
-_CALLS = ("CALL", "STABLEHLO_COMPOSITE")
+_CALLS = ("CALL", "CALL_ONCE", "STABLEHLO_COMPOSITE")
 
 
 def pin_shapes(model: Model, shapes: Mapping[int, Mapping[Tensor, Shape]], worker: Worker) -> None:

@@ -51,7 +51,6 @@ def test_an_optimized_model_differs_in_ops_alone():
 
 def test_origins_pair_layers_whose_names_are_lost():
     fused = anonymous(optimize(chain(3.0), verify=False, embed_origin=True).model)
-    # Our own table names the ops that it is of, so after renaming it is ONE's tables that serve.
     layer = first_parted(diff(chain(), fused))
     assert (layer["a"]["op"], layer["b"]["op"], layer["matched_by"]) == ("MUL", "CONV_2D", "origin")
 

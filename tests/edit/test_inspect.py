@@ -3,6 +3,7 @@ from circlefuse.api.files import load
 from circlefuse.api.inspecting import inspect
 from circlefuse.errors import CirclefuseError
 from circlefuse.report.inspection import render_inspection
+from circlefuse.targets import TARGETS, Profile
 from circlefuse.testing import model_of, randn, tensor
 from tests.edit.support import TESTDATA, floats, named_model, opaque, validate
 
@@ -63,8 +64,12 @@ def test_a_target_gives_its_reasons():
 
 
 def test_an_op_that_falls_back_is_told_from_one_that_cannot_run():
-    fit = inspect(model_of(ops.HardSwish(tensor(1, 4, 4, 8)), "int8"), target="xnnpack")["target"]
-    assert ([op["kind"] for op in fit["fallback"]], fit["unsupported"]) == (["HARD_SWISH"], [])
+    npu = Profile("npu", (lambda op: "no unit for it" if op.kind == "ADD" else None,), lambda _: 1, TARGETS["portable"])
+    fit = inspect(residual(), target=npu)["target"]
+    assert ([(op["kind"], op["reason"]) for op in fit["fallback"]], fit["unsupported"]) == (
+        [("ADD", "no unit for it")],
+        [],
+    )
 
 
 def test_a_users_target_needs_only_supports():

@@ -9,7 +9,7 @@ from circlefuse.errors import CirclefuseError, UsageError, VerificationError
 from circlefuse.ir import BOOL, INT32, INT64, Const, TensorType
 from circlefuse.ops import vector
 from circlefuse.testing import model_of, randn, tensor
-from tests.edit.support import declared, floats, graph_of, kinds, named_model, noise, opaque, serve, verified
+from tests.edit.support import TESTDATA, declared, floats, graph_of, kinds, named_model, noise, opaque, serve, verified
 
 COUNTER = TensorType((), INT32)
 
@@ -107,6 +107,11 @@ def test_branches_that_differ_in_shape_leave_it_dynamic():
     y = opaque("IF", [flag, x], floats(-1, -1), options="IfOptions", then_subgraph_index=1, else_subgraph_index=2)
     result = verified(named_model({"x": x, "flag": flag}, {"y": y}, *branches), batch=3).model
     assert declared(result) == [[[3, -1]], [[3, 4]], [[3, 8]]]
+
+
+def test_a_model_with_state_keeps_its_shapes():
+    source = load(TESTDATA / "stateful.tflite")
+    assert declared(verified(source, batch=1).model)[0] == declared(source)[0]
 
 
 def test_a_fixed_size_can_change_if_the_model_takes_it():
