@@ -47,10 +47,13 @@ def is_exactly(const: Const, wanted: Const) -> bool:
 
 def scalar_operand(value: Value | None, reader: Op | None) -> float | None:
     """The number, if `value` is a real constant that holds only one and leaves its reader's shape alone."""
-    if not isinstance(value, Const) or not value.type.is_real or not is_readable(value) or widens(value, reader):
+    if not isinstance(value, Const) or not value.type.is_real or not value.type.size or not is_readable(value):
+        return None
+    stored = value.storage.raw.flat
+    if stored[0] != stored[-1]:  # settles most cases without decoding anything
         return None
     numbers = value.values.ravel()
-    return float(numbers[0]) if numbers.size and (numbers == numbers[0]).all() else None
+    return float(numbers[0]) if (numbers == numbers[0]).all() and not widens(value, reader) else None
 
 
 def widens(const: Const, reader: Op | None) -> bool:

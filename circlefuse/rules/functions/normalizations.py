@@ -70,7 +70,7 @@ def _statistics(radicand: Value, m: Match) -> list[_Statistics]:
     path = list(_path_before(radicand, m))
     start = next((i for i, op in enumerate(path) if isinstance(op, ops.Mean | ops.Sum)), len(path))
     found = []
-    for op in path[start:]:
+    for op in path[start : start + 3]:  # the mean, the square, and the subtraction
         reduction, x = path[start], _largest_operand(op)
         assert isinstance(reduction, ops.Reduction)
         with suppress(Decline):

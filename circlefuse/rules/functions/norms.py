@@ -13,7 +13,7 @@ from circlefuse.ops import Activation, Add, InstanceNorm, Mean, Mul, RmsNorm, Su
 from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rules.functions.normalizations import Normalization, Root, normalizations
 from circlefuse.rules.functions.spellings import compact
-from circlefuse.rules.views import AffineOp, affine_chain
+from circlefuse.rules.views import AffineOp, affine
 
 
 @rule
@@ -51,7 +51,8 @@ def fold_affine_into_norm(op: AffineOp, m: Match) -> Value:
 
     For INSTANCE_NORM, and for RMS_NORM where t is zero.
     """
-    chain = affine_chain(op, m)
+    require(any(m.peek(operand, (InstanceNorm, RmsNorm)) for operand in op.inputs))
+    chain = affine(op)
     norm = m.absorb(chain.x, (InstanceNorm, RmsNorm))
     assert isinstance(norm, InstanceNorm | RmsNorm)
     require(norm.type.dtype is FLOAT32)

@@ -33,7 +33,7 @@ class Polynomial:
         return Polynomial(self.terms | other.terms | both)
 
     def __neg__(self) -> "Polynomial":
-        return self * Polynomial({"": -1})
+        return Polynomial({name: -c for name, c in self.terms.items()})
 
     def __mul__(self, other: "Polynomial") -> "Polynomial":
         products = [
@@ -52,7 +52,8 @@ class Polynomial:
 
     def is_close(self, terms: Terms, rtol: float, atol: float = 0.0) -> bool:
         other = Polynomial(terms)
-        return all(np.allclose(self[name], other[name], rtol, atol) for name in self.terms | other.terms)
+        pairs = ((self[name], other[name]) for name in self.terms | other.terms)
+        return all((abs(found - wanted) <= atol + rtol * abs(wanted)).all() for found, wanted in pairs)
 
 
 class Expansion:
