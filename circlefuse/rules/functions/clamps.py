@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from circlefuse.ir import FLOAT32, Const, Decline, Op, TensorType, Value, require
-from circlefuse.ops import Activation, Clamp, Fusable, Maximum, Minimum, Relu0To1, clamp
+from circlefuse.ops import Activation, Clamp, Fusable, Maximum, Minimum, Relu0To1, activation_of, clamp
 from circlefuse.rewrite import Match, rule
 from circlefuse.rewrite.pattern_constants import scalar_operand
 
@@ -27,8 +27,8 @@ def fuse_bounds(op: Minimum | Maximum, m: Match) -> Value:
     """
     x, low, high = _chain(op, m)
     f = m.absorb(x, Fusable, activation=True)
-    low, high = max(low, f.activation.low), min(high, f.activation.high)
-    activation = _activation(low, high, op.type)
+    own = activation_of(m.absorbed[-1])  # not one that the range only nearly implies
+    activation = _activation(max(low, own.low), min(high, own.high), op.type)
     if activation is None:
         raise Decline
     return replace(f, activation=activation)

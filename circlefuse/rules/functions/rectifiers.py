@@ -11,7 +11,7 @@ from circlefuse.ops import Activation
 from circlefuse.ops.ranges import effective_activation
 from circlefuse.rewrite import Match, rule
 from circlefuse.rewrite.pattern_constants import rounding_error
-from circlefuse.rules.functions.spellings import FEW_DIGITS, compact
+from circlefuse.rules.functions.spellings import SIX_DIGITS, compact
 
 _LONGEST_PATH = 7
 _HIGHEST_RANK = 4  # older PRELU kernels stop there
@@ -35,7 +35,7 @@ def fuse_prelu(op: _Join, m: Match) -> Value:
         m.absorb(step.outputs[0], Op, activation=True)
     above, below = np.broadcast_arrays(*slopes)
     require((above != below).any() and above.all() and np.isfinite([above, below]).all())
-    if np.allclose(above, 1, rtol=walk.rounding + FEW_DIGITS, atol=0):
+    if np.allclose(above, 1, rtol=walk.rounding + SIX_DIGITS, atol=0):
         return _rectified(x, below)
     return ops.Mul(_rectified(x, below / above), Const(compact(above)))
 

@@ -18,8 +18,9 @@ from circlefuse.rules.functions.polynomials import Expansion, Polynomial, Terms
 Real = Annotated[Value, where(lambda x: x.type.is_real)]
 Float = Annotated[Value, where(lambda x: x.type.dtype is FLOAT32, "it is formed only in float32")]
 
-FEW_DIGITS = 2e-5
-"""People write √2 as 1.4142. The result moves by less than float32 arithmetic does over a model."""
+SIX_DIGITS = 4e-6
+"""How nearly right a factor of the result must be, since such errors add up over the layers."""
+_FIVE_DIGITS = 2e-5  # people write √2 as 1.4142; a gate hardly feels it
 
 _LONGEST_PRODUCT = 5  # in ops
 
@@ -34,7 +35,7 @@ class Factor(NamedTuple):
         return Factor(self.value * value, self.rounding + rounding)
 
     def is_about(self, number: float) -> bool:
-        return abs(self.value - number) <= (self.rounding + FEW_DIGITS) * abs(number)
+        return abs(self.value - number) <= (self.rounding + SIX_DIGITS) * abs(number)
 
     def applied_to(self, x: Value) -> Value:
         return x if self.is_about(1) else Mul(x, Const(self.value))
@@ -132,7 +133,7 @@ class _Polynomial(Matcher):
             found = expansion.result_of(op)
         except Decline:
             return
-        if found.is_close(self.terms, expansion.rounding + FEW_DIGITS):
+        if found.is_close(self.terms, expansion.rounding + _FIVE_DIGITS):
             state = state.taking(op, site)
             for inner in expansion.ops:
                 state = state.taking(inner, Site(inner.outputs[0], unclamped=True))  # the expansion has seen to it
