@@ -35,7 +35,8 @@ class Trial(NamedTuple):
         return max((allowed.error(flat(wanted), flat(other)) for other in self.outputs), default=0.0)
 
     def judge(self, runtime: Runtime, wanted: Outputs, got: Outputs, allowed: Tolerance) -> Check:
-        allowed = allowed.above(self.noise(wanted, allowed))
+        noise, plain_limit = self.noise(wanted, allowed), allowed.limit
+        allowed = allowed.above(noise)
         if runtime is not BUILTIN and allowed.exact_integers:
             allowed = allowed._replace(limit=max(allowed.limit, _DELEGATED_INTEGERS), exact_integers=False)
         distance = allowed.error(flat(wanted), flat(got))
@@ -46,6 +47,8 @@ class Trial(NamedTuple):
             detail = "the outputs are the same for every input"
             return Check(self.subject, runtime.name, "inconclusive", detail, distance)
         detail = f"outputs differ by {distance:.1e} of their size" if distance else "outputs are identical"
+        if distance > plain_limit and noise:
+            detail += f"; the source's own differ by {noise:.1e} between runtimes"
         return Check(self.subject, runtime.name, "passed", detail, distance)
 
 
