@@ -16,7 +16,6 @@ RECOGNIZE: tuple[Rule, ...] = (
     clamps.fuse_bounds,
     clamps.merge_clamps,
     arithmetic.sum_to_mean,
-    arithmetic.keep_reduced_dims,
     norms.fold_affine_into_norm,
 )
 

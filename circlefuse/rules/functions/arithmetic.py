@@ -1,10 +1,9 @@
 """Means, roots and powers that have a kernel of their own."""
 
 import math
-from dataclasses import replace
 
 from circlefuse.ir import DYNAMIC, FLOAT32, Const, Value, require
-from circlefuse.ops import Div, Mean, Mul, Pow, Reduction, Reshaping, Rsqrt, Sqrt, Square, SquaredDifference, Sub, Sum
+from circlefuse.ops import Div, Mean, Mul, Pow, Rsqrt, Sqrt, Square, SquaredDifference, Sub, Sum
 from circlefuse.rewrite import Match, rule
 from circlefuse.rewrite.pattern_constants import scalar_operand
 from circlefuse.rewrite.patterns import lit, one_of, pattern
@@ -22,22 +21,6 @@ def sum_to_mean(total: Sum, scale: Factor) -> Value:
     sizes = [total.x.type.shape[axis] for axis in total.axes]
     require(total.type.is_real and DYNAMIC not in sizes and scale.times(math.prod(sizes)).is_about(1))
     return Mean(total.x, total.axis, total.keep_dims)
-
-
-@rule(exact=True)
-def keep_reduced_dims(op: Reshaping, m: Match) -> Value:
-    """reshape(reduce(x))  ⇒  reduce(x), keeping or dropping the reduced axes
-
-    JAX and PyTorch put the axes back by hand, which hides a softmax.
-    """
-    reduction = m.peek(op.x, Reduction)
-    require(reduction is not None and op.type.shape.count(DYNAMIC) <= 1)
-    assert reduction is not None
-    other = replace(reduction, keep_dims=not reduction.keep_dims)
-    require(other.type.shape == op.type.shape)
-    m.exact = reduction.type.quant is None  # quantized MEAN picks its kernel by this option
-    m.absorb(op.x, Reduction)
-    return other
 
 
 @pattern
