@@ -125,8 +125,9 @@ def _main_signature(model: Model, compiled: Any) -> tuple[int, list[int], list[i
         raise RuntimeError("no signature calls the main graph")
     index = compiled.get_signature_index(signature.key)
     names = compiled.get_signature_by_index(index)
-    inputs = [dict(signature.inputs)[name] for name in names["inputs"]]
-    outputs = [dict(signature.outputs)[name] for name in names["outputs"]]
+    # For a port that the signature lacks, LiteRT goes by the tensor's name.
+    inputs = [({t.name: t for t in graph.inputs} | dict(signature.inputs))[name] for name in names["inputs"]]
+    outputs = [({t.name: t for t in graph.outputs} | dict(signature.outputs))[name] for name in names["outputs"]]
     return index, [graph.inputs.index(tensor) for tensor in inputs], [outputs.index(t) for t in graph.outputs]
 
 
