@@ -2,40 +2,47 @@
 
 from circlefuse import ops
 from circlefuse.ir import Const, Op
+from circlefuse.targets import limits
+from circlefuse.targets.litert import BUILTIN, XNNPACK, builtin_kinds
 from circlefuse.targets.profile import Profile
+from circlefuse.targets.work import precision_of, result_types
 
 # Costs count elements moved through memory.
 _DISPATCH = 64
 _MULTIPLY_ACCUMULATES_PER_ELEMENT = 8
+_SLOWNESS = {"DIV": 1.125, "POW": 4}
+_SLOWNESS_OFF_XNNPACK = 8  # LiteRT's default delegate lacks these quantized functions, and the builtin ones are slow
+
+# They add ops, and what they save depends on the runtime.
+_SKIPPED = frozenset(["compute_in_float", "hoist_stride"])
 
 
-def generic_cost(op: Op) -> int:
-    written = sum(type.size for type in op.types)
+def _generic_cost(op: Op) -> float:
+    written = sum(type.size for type in result_types(op))
     if isinstance(op, ops.Reshape):
         return _DISPATCH + written // 4  # a block copy at worst
-    read = sum(value.type.size for value in op.inputs if value is not None and not isinstance(value, Const))
+    read = sum(value.type.size for value in set(op.inputs) if value is not None and not isinstance(value, Const))
+    if isinstance(op, ops.Conv2D) and op.groups > 1:
+        read *= 2  # builtin kernels first gather each group's channels
     if isinstance(op, ops.Linear | ops.BatchMatMul):
         return _DISPATCH + read + written + op.multiply_accumulates // _MULTIPLY_ACCUMULATES_PER_ELEMENT
-    return _DISPATCH + read + written
+    return (_DISPATCH + read + written) * _slowness(op)
 
 
-def only_builtins(op: Op) -> str | None:
-    return "LiteRT has no kernel for it" if op.has_definition else None
+def _slowness(op: Op) -> float:
+    """Of an op's arithmetic, compared with an addition."""
+    is_function = isinstance(op, ops.Unary | ops.Binary) and not isinstance(op, ops.Conversion | ops.Clamp)
+    if is_function and precision_of(op) in ("int8", "uint8") and XNNPACK.why_fallback(op):
+        return _SLOWNESS_OFF_XNNPACK
+    return _SLOWNESS.get(op.kind, 1)
 
 
-def only_circle_ops(op: Op) -> str | None:
-    return "it needs a custom kernel" if op.has_definition and op.kind.startswith("CUSTOM:") else None
+def _circle_kernels(op: Op) -> str | None:
+    is_circle_op = not op.kind.startswith(("CUSTOM:", "UNKNOWN:")) and builtin_kinds(op) is not None
+    return None if is_circle_op else BUILTIN.why_unsupported(op)
 
 
-def no_composites(op: Op) -> str | None:
-    return "composites are not supported" if op.kind == ops.Composite.kind else None
-
-
-def plain_transpose_conv(op: Op) -> str | None:
-    """Some GPU delegates refuse the activation, and TFLite Micro ignored it."""
-    is_fused = isinstance(op, ops.TransposeConv) and op.activation is not ops.Activation.NONE
-    return "not every runtime applies its fused activation" if is_fused else None
-
-
-PORTABLE = Profile("portable", (only_builtins, plain_transpose_conv), generic_cost)
-CIRCLE = Profile("circle", (only_circle_ops, no_composites, plain_transpose_conv), generic_cost)
+PORTABLE = Profile("portable", (*BUILTIN.limits, limits.plain_transpose_conv), _generic_cost, skipped=_SKIPPED)
+CIRCLE = Profile(
+    "circle", (_circle_kernels, limits.no_composites, limits.plain_transpose_conv), _generic_cost, skipped=_SKIPPED
+)

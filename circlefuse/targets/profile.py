@@ -1,7 +1,7 @@
 """The form that every built-in target has: limits, a price, and perhaps a CPU behind it."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from circlefuse.ir import Op
@@ -23,6 +23,8 @@ class Profile:
     price: Callable[[Op], float]
     host: "Profile | None" = None
     """Runs what an accelerator leaves. Its costs are in the accelerator's unit."""
+    skipped: frozenset[str] = frozenset()
+    """Rules that run for this target only when they are asked for by name."""
 
     def supports(self, op: Op) -> bool:
         return self.why_unsupported(op) is None
@@ -43,7 +45,7 @@ class Profile:
         self, name: str, *, limits: Iterable[Limit] = (), cost: Callable[[Op, float], float] = lambda _, cost: cost
     ) -> "Profile":
         """A target like this one, with further limits. `cost` is given each op and its price here."""
-        return Profile(name, (*self.limits, *limits), lambda op: cost(op, self.price(op)), self.host)
+        return replace(self, name=name, limits=(*self.limits, *limits), price=lambda op: cost(op, self.price(op)))
 
     def _objection(self, op: Op) -> str | None:
         return next(filter(None, (limit(op) for limit in self.limits)), None)

@@ -1,0 +1,53 @@
+"""Limits that several back ends share, and those from which a user can make a target."""
+
+from circlefuse import ops
+from circlefuse.ir import INT64, Const, Op
+from circlefuse.ops.versions import first_runtime, required_version
+from circlefuse.targets.profile import Limit
+
+
+def without_ops(*kinds: str) -> Limit:
+    """No op of these kinds, named as in the file formats."""
+    excluded = frozenset(kind.upper() for kind in kinds)
+    return lambda op: "there is no kernel for it" if op.kind.upper() in excluded else None
+
+
+def up_to_release(major: int, minor: int) -> Limit:
+    """Only the versions of ops that this release of TFLite has."""
+
+    def limit(op: Op) -> str | None:
+        needed = first_runtime(op.kind, max(op.version, required_version(op)))[:2]
+        return f"it needs TFLite {needed[0]}.{needed[1]}" if needed > (major, minor) else None
+
+    return limit
+
+
+def no_composites(op: Op) -> str | None:
+    return "composites are not supported" if op.kind == ops.Composite.kind else None
+
+
+def plain_transpose_conv(op: Op) -> str | None:
+    """Some GPU delegates refuse the activation, and TFLite Micro ignored it."""
+    is_fused = isinstance(op, ops.TransposeConv) and op.activation is not ops.Activation.NONE
+    return "not every release applies its fused activation" if is_fused else None
+
+
+def constant_parameters(op: Op) -> str | None:
+    """Shapes, axes, amounts and the like, which an accelerator compiles in."""
+    if not isinstance(op, ops.Movement | ops.Reduction | ops.Resize) or isinstance(op, ops.Gather | ops.GatherNd):
+        return None
+    for name, value in zip(op.operand_names, op.inputs, strict=True):
+        if name != "x" and value is not None and not isinstance(value, Const):
+            return f"its operand {name!r} is computed at run time"
+    return None
+
+
+def constant_weights(op: Op) -> str | None:
+    if isinstance(op, ops.Linear) and not all(isinstance(value, Const | None) for value in (op.weights, op.bias)):
+        return "its weights or its bias are computed at run time"
+    return None
+
+
+def narrow_paddings(op: Op) -> str | None:
+    is_wide = isinstance(op, ops.Pad | ops.PadV2) and op.paddings.type.dtype is INT64
+    return "its paddings are int64" if is_wide else None

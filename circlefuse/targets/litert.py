@@ -1,0 +1,108 @@
+"""LiteRT's builtin kernels, and XNNPACK in front of them. Costs are nanoseconds."""
+
+from circlefuse import ops
+from circlefuse.ir import FLOAT32, Const, Decline, Decode, Op, integers
+from circlefuse.targets import limits
+from circlefuse.targets.profile import Profile
+from circlefuse.targets.table import Table
+from circlefuse.targets.work import precision_of, result_types
+
+_BUILTIN_KERNELS = Table("builtin")
+_XNNPACK_KERNELS = Table("xnnpack")
+
+_REGISTERED = frozenset(f"CUSTOM:{code}" for code in ("TFLite_Detection_PostProcess", "AudioSpectrogram", "Mfcc"))
+_CIRCLE_ONLY = frozenset(["ATTENTION", "BCQ_FULLY_CONNECTED", "BCQ_GATHER", "GRU", "RUN_MODEL"])
+_MEDIAPIPE = frozenset(
+    f"CUSTOM:{code}" for code in ("Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "MaxUnpooling2D")
+)
+_UNTYPED = frozenset(["ASSIGN_VARIABLE", "READ_VARIABLE", "VAR_HANDLE", "STABLEHLO_COMPOSITE"])
+_UNMEASURED = frozenset(["DEPTH_TO_SPACE", "SPACE_TO_DEPTH", *_MEDIAPIPE, *_UNTYPED])
+
+# A split takes only microseconds by itself. It is priced higher because it also ends XNNPACK's own
+# fusions and its reuse of memory, and so that no saving on small tensors ever buys one.
+_SPLIT = 50_000
+_MOST_PARTS = {"CONCATENATION": 5, "SPLIT": 4}
+_HIGHEST_RANK = 6
+
+
+def builtin_kinds(op: Op) -> str | None:
+    if op.kind.startswith("CUSTOM:"):
+        return None if op.kind in _REGISTERED else "it needs a custom kernel"
+    is_foreign = op.has_definition or op.kind in _CIRCLE_ONLY or op.kind.startswith("UNKNOWN:")
+    return "LiteRT has no kernel for it" if is_foreign else None
+
+
+def _kinds(op: Op) -> str | None:
+    return None if isinstance(op, Decode) else _XNNPACK_KERNELS.lacks_kind(op, _UNMEASURED)
+
+
+def _types(op: Op) -> str | None:
+    if isinstance(op, Decode) or op.kind in _UNTYPED:
+        return None
+    if precision_of(op) is None:
+        return "it takes only float and quantized tensors"
+    if isinstance(op, ops.Quantize) and op.x.type.dtype not in (FLOAT32, op.type.dtype):
+        return f"it does not convert {op.x.type.dtype} to {op.type.dtype}"
+    if any(type.rank > _HIGHEST_RANK for type in result_types(op)):
+        return f"its result has more than {_HIGHEST_RANK} dimensions"
+    return _XNNPACK_KERNELS.lacks_precision(op)
+
+
+def _options(op: Op) -> str | None:
+    match op:
+        case ops.Pool() if op.kernel == (1, 1) and op.stride != (1, 1):
+            return "it is 1×1 with a stride"
+        case ops.Pool() if op.stride[0] > op.kernel[0] or op.stride[1] > op.kernel[1]:
+            return "its stride is longer than its window"
+        case ops.StridedSlice() if op.shrink_axis_mask or op.new_axis_mask or op.ellipsis_mask:
+            return "it adds, drops or skips an axis"
+        case ops.StridedSlice() if not _has_unit_strides(op):
+            return "it has a stride"
+        case ops.Concatenation() | ops.Split() if max(len(op.inputs), len(result_types(op))) > _MOST_PARTS[op.kind]:
+            return f"it has more than {_MOST_PARTS[op.kind]} parts"
+        case ops.Concatenation() if any(part.type.quant != op.type.quant for part in op.parts):
+            return "its parts are quantized differently"
+        case ops.Prelu() if not isinstance(op.b, Const):
+            return "its slopes are computed at run time"
+    return None
+
+
+def _scales(op: Op) -> str | None:
+    if isinstance(op, ops.Linear) and (grid := op.weights.type.quant):
+        if isinstance(op, ops.Conv2D) and op.is_hybrid and not grid.per_channel and op.out_channels > 1:
+            return "it is hybrid, with one scale for all its weights"
+        return "a scale of its weights is not positive" if min(grid.scales) <= 0 else None
+    if isinstance(op, ops.Arithmetic) and (a := op.a.type.quant) and (b := op.b.type.quant) and (y := op.type.quant):
+        scales, least = ([a.scale * b.scale], 2**-16) if isinstance(op, ops.Mul) else ([a.scale, b.scale], 2**-10)
+        if not all(least * y.scale <= scale < 2**8 * y.scale for scale in scales):
+            return "the scales of its operands are too far from that of its result"
+    return None
+
+
+def _has_unit_strides(op: ops.StridedSlice) -> bool:
+    try:
+        return set(integers(op.strides)) <= {1}
+    except Decline:
+        return False
+
+
+BUILTIN = Profile(
+    "builtin",
+    (builtin_kinds, _BUILTIN_KERNELS.lacks_precision, _BUILTIN_KERNELS.lacks_version),
+    _BUILTIN_KERNELS.price,
+)
+XNNPACK = Profile(
+    "xnnpack",
+    (
+        _kinds,
+        _types,
+        _BUILTIN_KERNELS.lacks_version,
+        limits.constant_weights,
+        limits.constant_parameters,
+        limits.narrow_paddings,
+        _options,
+        _scales,
+    ),
+    _XNNPACK_KERNELS.price,
+    host=BUILTIN.derive("builtin", cost=lambda _, cost: cost + _SPLIT),
+)

@@ -1,0 +1,76 @@
+"""A back end's kernels and their speed, as benchmarks/calibrate.py measured them."""
+
+import json
+import operator
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from circlefuse.ir import Op
+from circlefuse.ops.versions import required_version
+from circlefuse.targets.work import Work, kernel_of, precision_of, work_of
+
+FORMAT_VERSION = 1
+
+# Kinds that do the same work share a row, so that noise does not choose between them.
+_PRICED_AS = {"SQUEEZE": "RESHAPE", "EXPAND_DIMS": "RESHAPE", "GATHER_ND": "GATHER", "PADV2": "PAD"}
+_ANY_OTHER = "TRANSPOSE"  # one pass over the data, an element at a time
+
+
+class Row(NamedTuple):
+    lanes: int
+    rates: Work
+    """The time that one unit of each part of the work takes."""
+
+    def price(self, op: Op) -> float:
+        return float(sum(map(operator.mul, self.rates, work_of(op, self.lanes))))
+
+
+@dataclass(frozen=True)
+class Table:
+    """Has a row for each kernel in each precision that the back end ran it in."""
+
+    name: str
+
+    @property
+    def path(self) -> Path:
+        return Path(__file__).parent / "tables" / f"{self.name}.json"
+
+    def price(self, op: Op) -> float:
+        """By the nearest row, for an op that has none of its own."""
+        precision = precision_of(op)
+        kernels = (_PRICED_AS.get(op.kind), kernel_of(op), op.kind, _ANY_OTHER)
+        table = self._content["kernels"]
+        rows = (table.get(kernel, {}).get(p) for kernel in kernels for p in (precision, "float32", "int8"))
+        lanes, *rates = next(filter(None, rows))
+        return Row(lanes, Work(*rates)).price(op)
+
+    def lacks_kind(self, op: Op, unmeasured: Collection[str]) -> str | None:
+        """`unmeasured` are the back end's other kinds of op."""
+        return None if op.kind in self._precisions or op.kind in unmeasured else "there is no kernel for it"
+
+    def lacks_precision(self, op: Op) -> str | None:
+        precision, known = precision_of(op), self._precisions.get(op.kind)
+        return f"there is no {precision} kernel for it" if known and precision and precision not in known else None
+
+    def lacks_version(self, op: Op) -> str | None:
+        newest = self._content["op_versions"].get(op.kind)
+        if newest is not None and (version := max(op.version, required_version(op))) > newest:
+            return f"it has version {version}, and the newest known is {newest}"
+        return None
+
+    @cached_property
+    def _content(self) -> dict[str, Any]:
+        content: dict[str, Any] = json.loads(self.path.read_bytes())
+        assert content["version"] == FORMAT_VERSION
+        return content
+
+    @cached_property
+    def _precisions(self) -> dict[str, set[str]]:
+        """By kind, whatever the variant."""
+        precisions: dict[str, set[str]] = {}
+        for kernel, rows in self._content["kernels"].items():
+            precisions.setdefault(kernel.partition("/")[0], set()).update(rows)
+        return precisions

@@ -1,0 +1,97 @@
+"""An op as a back end sees it: which kernel, in which precision, with how much to do."""
+
+import math
+from typing import NamedTuple
+
+from circlefuse import ops
+from circlefuse.ir import Const, Op, Opaque, TensorType
+
+PRECISIONS = ("float32", "hybrid", "int8", "uint8", "int16")
+"""Those that tables are measured in. Hybrid is float with integer weights."""
+
+
+class Work(NamedTuple):
+    """What a kernel's time is a weighted sum of."""
+
+    calls: float
+    read: float
+    """Elements; a window reads each of them once for every tap."""
+    written: float
+    products: float
+    weights: float
+    channels: float
+    """Each has a bias and a scale to load."""
+
+
+def kernel_of(op: Op) -> str:
+    """The op's kind, followed by the variant where back ends have more than one kernel for it."""
+    variant = _variant(op)
+    return f"{op.kind}/{variant}" if variant else op.kind
+
+
+def precision_of(op: Op) -> str | None:
+    """None for ops on indices, flags and the like."""
+    if isinstance(op, ops.Linear) and op.is_hybrid:
+        return "hybrid"
+    data = op.x if isinstance(op, ops.Linear | ops.Movement) else next(iter(op.inputs), None)
+    return str(data.type.dtype) if data is not None and data.type.is_real else None
+
+
+def result_types(op: Op) -> tuple[TensorType, ...]:
+    """Ops such as ASSIGN_VARIABLE have no result."""
+    return () if isinstance(op, Opaque) and not op.outputs else op.types
+
+
+def work_of(op: Op, lanes: int) -> Work:
+    """A kernel computes `lanes` channels at once, and takes as long if there are fewer."""
+    written = sum(_padded_size(type, lanes) for type in result_types(op))
+    if isinstance(op, ops.Linear):
+        return _linear_work(op, lanes)
+    if isinstance(op, ops.Pool):
+        return Work(1, written * math.prod(op.kernel), written, 0, 0, 0)
+    computed = [value.type for value in op.inputs if value is not None and not isinstance(value, Const)]
+    read = sum(_padded_size(type, lanes) for type in computed)
+    if isinstance(op, ops.BatchMatMul):
+        return Work(1, read, written, op.multiply_accumulates, 0, 0)
+    if isinstance(op, ops.Reduction):
+        return Work(1, read, written, 0, 0, 0)
+    # The rest read about as much as they write, and a slice never touches what it leaves out.
+    return Work(1, 0, written, 0, 0, 0)
+
+
+def _linear_work(op: ops.Linear, lanes: int) -> Work:
+    channels = max(abs(op.out_channels), 1)
+    # The lanes of a depthwise kernel span groups; those of any other lie within one.
+    groups = max(op.groups, 1) if isinstance(op, ops.Conv2D) else 1
+    padded = groups * _round_up(channels // groups, lanes)
+    pixels = op.type.size // channels
+    products = op.multiply_accumulates / channels
+    read = 0 if isinstance(op, ops.DepthwiseConv2D) else products * groups
+    return Work(1, read, pixels * padded, products * padded, op.weights.type.size, channels)
+
+
+def _variant(op: Op) -> str | None:
+    match op:
+        case ops.Conv2D() if op.groups > 1:
+            return "grouped"
+        case ops.DepthwiseConv2D() if op.depth_multiplier > 1:
+            return "multiplied"
+        case ops.Convolution() if op.kernel == (1, 1):
+            return "pointwise"
+        case ops.Binary():
+            smaller = min(op.a, op.b, key=lambda value: value.type.size)
+            if smaller.type.size == op.type.size:
+                return None
+            return "scalar" if smaller.type.size == 1 else "constant" if isinstance(smaller, Const) else "broadcast"
+        case ops.Reduction() if op.type.shape[-1:] != op.x.type.shape[-1:]:
+            return "channels"
+    return None
+
+
+def _padded_size(type: TensorType, lanes: int) -> int:
+    depth = abs(type.shape[-1]) if type.rank else 1
+    return type.size // depth * _round_up(depth, lanes) if depth else 0
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
