@@ -1,5 +1,24 @@
 """Rewrites whose worth depends on the target."""
 
 from circlefuse.rewrite import Rule
+from circlefuse.rules.lowering import padding, pools, precision, reordering, siblings, subsampling
 
-LOWER: tuple[Rule, ...] = ()
+# Less arithmetic comes first: a pool that has become another op no longer trades places with a convolution.
+# Where several rules avoid the same fallback, the cheapest comes first.
+LOWER: tuple[Rule, ...] = (
+    reordering.pool_before_conv,
+    reordering.conv_before_resize,
+    subsampling.hoist_stride,
+    siblings.merge_concatenated_convs,
+    siblings.merge_sibling_convs,
+    pools.point_pool_to_depthwise,
+    pools.global_pool_to_mean,
+    pools.average_pool_to_depthwise,
+    padding.pad_with_zeros,
+    padding.pad_max_pool_with_zeros,
+    padding.pad_to_concatenation,
+    padding.narrow_paddings,
+    precision.clamp_to_requantize,
+    precision.widen_hybrid_weights,
+    precision.compute_in_float,
+)

@@ -1,0 +1,72 @@
+"""Quantized ops computed in float, where a back end has no better kernel for them."""
+
+from dataclasses import replace
+
+from circlefuse.ir import INT8, Const, TensorType, Value, constant, require
+from circlefuse.ops import (
+    AveragePool2D,
+    Conversion,
+    Convolution,
+    DepthwiseConv2D,
+    Dequantize,
+    Div,
+    Maximum,
+    Minimum,
+    Prelu,
+    Quantize,
+    Relu,
+    Relu6,
+    ReluN1To1,
+    Softmax,
+    SquaredDifference,
+    Unary,
+)
+from circlefuse.ops.ranges import is_implied
+from circlefuse.rewrite import Match, rule
+
+_Widenable = Unary | Softmax | AveragePool2D | Div | Maximum | Minimum | Prelu | SquaredDifference
+
+
+@rule
+def clamp_to_requantize(op: Relu | Relu6 | ReluN1To1, m: Match) -> Value:
+    """relu(x), on a grid that ends where it clamps  ⇒  quantize(x)
+
+    XNNPACK has no quantized RELU of its own.
+    """
+    require(op.x.type.quant and op.x.type.is_real and op.x.type.dtype is op.type.dtype)
+    require(is_implied(op.bounds, op.type))
+    return Quantize(op.x).typed(op.type)
+
+
+@rule
+def compute_in_float(op: _Widenable, m: Match) -> Value:
+    """f(x), quantized  ⇒  quantize(f(dequantize(x)))
+
+    On XNNPACK this keeps an int8 HARD_SWISH, DIV, PRELU or padded average pool in the partition.
+    """
+    require(not isinstance(op, Conversion | Dequantize) and op.type.quant)
+    require(all(tensor.type.quant and tensor.type.is_real for tensor in (*op.input_tensors, *m.root.outputs)))
+    if isinstance(op, AveragePool2D | Maximum | Minimum):  # their kernels work on the stored integers
+        require(all(x.type.quant == op.type.quant for x in op.input_tensors), f"{m.root.name} changes scale")
+    widened = {x: _widened(x) for x in op.input_tensors}
+    result = op.with_inputs([widened[x] for x in op.input_tensors]).typed(TensorType(op.type.shape))
+    return Quantize(result).typed(op.type)
+
+
+@rule
+def widen_hybrid_weights(conv: Convolution, m: Match) -> Value:
+    """W∗x, with x in float and W in int8  ⇒  dequantize(W)∗x
+
+    For the hybrid convolutions that XNNPACK leaves to the CPU: depthwise ones, and those with a single
+    scale. The weights stay int8 in the file, and the input is no longer rounded.
+    """
+    weights = constant(conv.weights)
+    grid = weights.type.quant
+    # Old files declare such weights uint8, which kernels read as int8 and DEQUANTIZE does not.
+    require(conv.is_hybrid and weights.type.dtype is INT8 and not weights.is_packed)
+    require(grid and not any(grid.zero_points) and (isinstance(conv, DepthwiseConv2D) or not grid.per_channel))
+    return replace(conv, weights=weights.decoded())
+
+
+def _widened(x: Value) -> Value:
+    return Const(x.rounded_values) if isinstance(x, Const) else Dequantize(x)

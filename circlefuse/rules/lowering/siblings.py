@@ -1,0 +1,82 @@
+"""Convolutions or dense layers of one input as a single wider one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import numpy as np
+
+from circlefuse.ir import Const, Op, Quantization, Tensor, Value, require
+from circlefuse.ops import Concatenation, Conv2D, FullyConnected, Split, SplitV, vector
+from circlefuse.ops.axes import normalized
+from circlefuse.rewrite import Match, rule
+from circlefuse.rewrite.match import is_rewritable
+from circlefuse.rules.lowering.moving import take_as_is
+from circlefuse.rules.views import parameters
+
+_Layer = Conv2D | FullyConnected
+
+_MOST_READERS = 16  # bounds the work of one attempt
+
+
+@rule
+def merge_concatenated_convs(op: Concatenation, m: Match) -> Value:
+    """concat(W₁∗x, W₂∗x), along the channels  ⇒  [W₁; W₂]∗x"""
+    require(normalized(op.axis, op.type.rank) == op.type.rank - 1)
+    parts: list[Value] = []
+    for _, run in groupby(op.parts, lambda part: (m.is_private(part) and _family(m.peek(part, Op))) or object()):
+        if len(values := list(run)) == 1:
+            parts += values
+        else:
+            parts.append(_merged([take_as_is(value, m) for value in values], m))
+    require(m.absorbed and all(part.type.quant == op.type.quant for part in parts))
+    return op.with_inputs(parts) if len(parts) > 1 else parts[0]
+
+
+@rule(activation=True)
+def merge_sibling_convs(op: _Layer, m: Match) -> Mapping[Tensor, Value]:
+    """W₁∗x, W₂∗x  ⇒  split([W₁; W₂]∗x)
+
+    Trades reading x again for a copy of the results, which pays when they are narrow.
+    """
+    family, readers = _family(op), m.readers(op.x)
+    require(family and 1 < len(readers) <= _MOST_READERS)
+    siblings = sorted((reader for reader in readers if _family(reader) == family), key=m.graph.position)
+    require(len(siblings) > 1)
+    merged, axis = _merged(siblings, m), Const(op.type.rank - 1)
+    widths = tuple(sibling.type.shape[-1] for sibling in siblings)
+    is_even = len(set(widths)) == 1
+    split = Split(axis, merged, len(widths)) if is_even else SplitV(merged, vector(widths), axis, len(widths))
+    return {sibling.outputs[0]: split.result(index) for index, sibling in enumerate(siblings)}
+
+
+def _family(op: Op | None) -> tuple[object, ...] | None:
+    """Equal for layers that differ in nothing but the numbers in their weights and biases."""
+    if not isinstance(op, _Layer) or not is_rewritable(op) or (isinstance(op, Conv2D) and op.groups != 1):
+        return None
+    if not (isinstance(op.weights, Const) and isinstance(op.bias, Const | None) and op.type.is_real):
+        return None
+    stored = op.weights.storage.type
+    grid = stored.quant and ("per channel" if stored.quant.per_channel and not stored.quant.axis else stored.quant)
+    return op.kind, op.x, op.options, op.type.quant, op.weights.type.dtype, stored.dtype, stored.shape[1:], grid
+
+
+def _merged(siblings: Sequence[Op], m: Match) -> Value:
+    layers = [op for op in siblings if isinstance(op, _Layer)]
+    weights, biases = zip(*map(parameters, layers), strict=True)
+    first = layers[0]
+    m.exact = first.type.quant is not None  # a float kernel may sum in another order when it is wider
+    merged = replace(first, weights=_stacked(weights), bias=Const(np.concatenate(biases)))
+    return merged.typed(merged.type.with_quant(first.type.quant))
+
+
+def _stacked(weights: Sequence[Const]) -> Const:
+    """Along the output channels. No number changes."""
+    stored = [const.storage for const in weights]
+    grids = [const.type.quant for const in stored if const.type.quant]
+    grid = grids[0] if grids else None
+    if grid is not None and grid.per_channel:
+        require([len(g.scales) for g in grids] == [const.type.shape[0] for const in stored])
+        grid = Quantization(sum((g.scales for g in grids), ()), sum((g.zero_points for g in grids), ()))
+    const = Const.from_raw(np.concatenate([const.raw for const in stored]), grid)
+    return const if weights[0].source is None else const.decoded()

@@ -1,0 +1,247 @@
+"""The rules that keep a graph on its accelerator."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from circlefuse.ir import INT8, Const, Quantization, TensorType
+from circlefuse.ops import (
+    Activation,
+    Add,
+    AveragePool2D,
+    Concatenation,
+    Conv2D,
+    DepthwiseConv2D,
+    Dequantize,
+    Div,
+    HardSwish,
+    Maximum,
+    MaxPool2D,
+    Mean,
+    Pad,
+    Padding,
+    PadV2,
+    Prelu,
+    Quantize,
+    Relu,
+    Relu6,
+    Softmax,
+    vector,
+)
+from circlefuse.rewrite import Match, rule
+from circlefuse.rules import PIPELINE
+from circlefuse.rules.lowering.padding import (
+    narrow_paddings,
+    pad_max_pool_with_zeros,
+    pad_to_concatenation,
+    pad_with_zeros,
+)
+from circlefuse.rules.lowering.pools import average_pool_to_depthwise, global_pool_to_mean, point_pool_to_depthwise
+from circlefuse.rules.lowering.precision import clamp_to_requantize, compute_in_float, widen_hybrid_weights
+from circlefuse.targets import TARGETS
+from circlefuse.testing import applies, catches, declines, positive, randn, tensor
+
+XNNPACK = {"target": "xnnpack"}
+INT8_ON_XNNPACK = {"target": "xnnpack", "encoding": "int8", "requantize": True}
+MARGINS = [[0, 0], [1, 1], [1, 1], [0, 0]]
+
+
+def image(size=8):
+    return tensor(1, size, size, 4)
+
+
+def int8(scale, zero_point):
+    return TensorType((1, 8, 8, 4), INT8, Quantization.of(scale, zero_point))
+
+
+def int8_image(scale=0.05, zero_point=3):
+    return tensor(1, 8, 8, 4, dtype=INT8, quant=Quantization.of(scale, zero_point))
+
+
+def spoiled(right, spoil):
+    """The rule, with its result changed."""
+    return replace(right, function=lambda op, m: spoil(right.function(op, m)))
+
+
+def fallbacks(model):
+    return [op for op in model.ops() if TARGETS["xnnpack"].why_fallback(op)]
+
+
+@pytest.mark.parametrize("encoding", ["float32", "int8", "uint8"])
+@pytest.mark.parametrize("kind", [MaxPool2D, AveragePool2D])
+@pytest.mark.parametrize(("size", "padding"), [(8, Padding.SAME), (7, Padding.VALID)])
+def test_a_pool_that_only_drops_pixels_becomes_an_exact_conv(kind, encoding, size, padding):
+    pool = kind(image(size), (1, 1), (2, 3), padding, Activation.RELU6)
+    result = applies(point_pool_to_depthwise, pool, leaving=[DepthwiseConv2D], encoding=encoding, **XNNPACK)
+    assert not fallbacks(result)
+
+
+@pytest.mark.parametrize("encoding", ["int8", "uint8"])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding"),
+    [((2, 2), (2, 2), Padding.SAME), ((3, 2), (1, 2), Padding.VALID), ((1, 5), (3, 3), Padding.VALID)],
+)
+def test_a_quantized_average_pool_becomes_a_conv(encoding, kernel, stride, padding):
+    pool = AveragePool2D(image(), kernel, stride, padding)
+    applies(average_pool_to_depthwise, pool, leaving=[DepthwiseConv2D], **INT8_ON_XNNPACK | {"encoding": encoding})
+
+
+def test_each_quantized_average_pool_takes_its_cheapest_way():
+    applies(PIPELINE, AveragePool2D(image(), (8, 8)), leaving=[Mean], **INT8_ON_XNNPACK)
+    padded = AveragePool2D(image(), (3, 3), padding=Padding.SAME)
+    declines(average_pool_to_depthwise, padded, because="leaves its padding out", **INT8_ON_XNNPACK)
+    applies(PIPELINE, padded, leaving=[Dequantize, AveragePool2D, Quantize], **INT8_ON_XNNPACK)
+
+
+def test_pools_stay_where_nothing_falls_back_or_values_would_change():
+    pool = AveragePool2D(image(), (2, 2), (2, 2))
+    declines(PIPELINE, pool, **XNNPACK)
+    declines(PIPELINE, pool, encoding="int8", requantize=True)
+    declines(PIPELINE, pool, encoding="int8", because="quantized values would change", **XNNPACK)
+    declines(global_pool_to_mean, AveragePool2D(image(), (7, 7), (2, 2)), **INT8_ON_XNNPACK)
+    rescaling = replace(pool, x=int8_image()).typed(int8(0.1, 0).with_shape((1, 4, 4, 4)))
+    declines(PIPELINE, rescaling, requantize=True, because="changes scale", **XNNPACK)
+
+
+def test_verification_catches_wrong_pools():
+    def halved(conv):
+        return replace(conv, weights=Const(conv.weights.values / 2))
+
+    @rule
+    def over_one_row(pool: AveragePool2D, m: Match):
+        return Mean(MaxPool2D(pool.x, (1, 8)), vector((1, 2)), keep_dims=True)
+
+    catches(spoiled(point_pool_to_depthwise, halved), MaxPool2D(image(), (1, 1), (2, 2)), **XNNPACK)
+    catches(spoiled(average_pool_to_depthwise, halved), AveragePool2D(image(), (2, 2)), **INT8_ON_XNNPACK)
+    catches(over_one_row, AveragePool2D(image(), (8, 8)), **INT8_ON_XNNPACK)
+
+
+@pytest.mark.parametrize("encoding", ["int8", "uint8"])
+@pytest.mark.parametrize(
+    "build",
+    [
+        HardSwish,
+        Softmax,
+        lambda x: Prelu(x, randn(4)),
+        lambda x: Div(x, positive(8, 1), Activation.RELU),
+        lambda x: Maximum(x, Const(0.5)),
+    ],
+)
+def test_what_xnnpack_lacks_in_integers_is_computed_in_float(build, encoding):
+    op = build(image())
+    options = INT8_ON_XNNPACK | {"encoding": encoding}
+    assert not fallbacks(applies(PIPELINE, op, leaving=[Dequantize, type(op), Quantize], **options))
+
+
+@pytest.mark.parametrize("target", sorted(TARGETS.keys() - {"xnnpack"}))
+def test_hard_swish_stays_in_integers_elsewhere(target):
+    rules = PIPELINE.select(skip=TARGETS[target].skipped)
+    declines(rules, HardSwish(image(32)), encoding="int8", requantize=True, target=target)
+
+
+def test_a_fallback_of_an_npu_is_not_traded_for_float():
+    pool = AveragePool2D(image(16), (9, 9), padding=Padding.SAME)
+    declines(PIPELINE, pool, encoding="int8", requantize=True, target="ethos-u55", because="no faster")
+
+
+def test_a_relu_that_the_grid_implies_only_requantizes():
+    applies(PIPELINE, Relu(int8_image()).typed(int8(0.03, -128)), leaving=[Quantize], requantize=True, **XNNPACK)
+    declines(clamp_to_requantize, Relu(int8_image()).typed(int8(0.03, -100)), requantize=True, **XNNPACK)
+    declines(clamp_to_requantize, Relu6(int8_image()).typed(int8(0.03, -128)), requantize=True, **XNNPACK)
+
+
+def hybrid_depthwise():
+    return DepthwiseConv2D(image(), randn(1, 3, 3, 4), randn(4), activation=Activation.RELU)
+
+
+def test_a_hybrid_depthwise_conv_reads_its_weights_as_floats():
+    result = applies(widen_hybrid_weights, hybrid_depthwise(), encoding="dynamic", **XNNPACK)
+    (conv,) = result.compute_ops()
+    assert (conv.is_hybrid, conv.weights.storage.type.dtype) == (False, INT8)
+    declines(PIPELINE, hybrid_depthwise(), encoding="dynamic")
+
+
+def test_a_hybrid_conv_with_one_scale_is_widened_unless_its_weights_only_claim_to_be_unsigned():
+    def conv(dtype):
+        stored = (randn(4, 3, 3, 4).values * 30).astype(np.int8).view(dtype)
+        return Conv2D(image(), Const.from_raw(stored, Quantization.of(0.01)), randn(4))
+
+    assert not fallbacks(applies(widen_hybrid_weights, conv(np.int8), **XNNPACK))
+    declines(widen_hybrid_weights, conv(np.uint8), **XNNPACK)
+
+
+def test_verification_catches_wrong_precisions():
+    @rule
+    def ignores_the_clamp(op: Relu, m: Match):
+        return Quantize(op.x).typed(op.type)
+
+    catches(ignores_the_clamp, Relu(int8_image()).typed(int8(0.05, 0)), requantize=True, **XNNPACK)
+    other = spoiled(compute_in_float, lambda y: Quantize(Relu6(y.x.x)).typed(y.type))
+    catches(other, HardSwish(image()), **INT8_ON_XNNPACK)
+    unbiased = spoiled(widen_hybrid_weights, lambda conv: replace(conv, bias=None))
+    catches(unbiased, hybrid_depthwise(), encoding="dynamic", **XNNPACK)
+
+
+def wide_pad():
+    return Pad(image(), Const(np.array([[0, 0], [1, 2], [3, 0], [0, 0]], np.int64)))
+
+
+@pytest.mark.parametrize("encoding", ["float32", "int8"])
+@pytest.mark.parametrize("target", ["xnnpack", "tflm"])
+def test_int64_paddings_are_narrowed(target, encoding):
+    (pad,) = applies(narrow_paddings, wide_pad(), encoding=encoding, target=target).compute_ops()
+    assert str(pad.paddings.type) == "int32[4,2]"
+
+
+def filled(x, fill, amounts=MARGINS):
+    quant = x.type.quant
+    return PadV2(x, Const(amounts), Const(fill) if quant is None else Const.quantized(np.array(fill), quant, INT8))
+
+
+@pytest.mark.parametrize("x", [image, int8_image])
+def test_padv2_becomes_a_pad_or_concatenations(x):
+    applies(PIPELINE, filled(x(), 0.0), leaving=[Pad], **XNNPACK)
+    applies(PIPELINE, filled(x(), -1.5), leaving=[Concatenation] * 2, **XNNPACK)
+    applies(PIPELINE, filled(x(), 2.0, [[0, 0], [0, 0], [0, 0], [0, 3]]), leaving=[Concatenation], **XNNPACK)
+    declines(PIPELINE, filled(x(), -1.5))
+    declines(pad_with_zeros, filled(x(), 0.5), **XNNPACK)
+
+
+def test_a_dynamic_or_computed_padv2_stays():
+    declines(PIPELINE, filled(tensor(-1, 8, 8, 4), 1.0), **XNNPACK)
+    declines(PIPELINE, PadV2(image(), Const(MARGINS), tensor()), **XNNPACK)
+
+
+def pooled(x, kernel=3, fill=-np.inf):
+    return MaxPool2D(filled(x, fill), (kernel, kernel), (2, 2))
+
+
+def test_a_max_pool_of_what_is_not_negative_may_be_padded_with_zeros():
+    y = Conv2D(image(), randn(4, 1, 1, 4), randn(4), activation=Activation.RELU)
+    applies(PIPELINE, pooled(y), leaving=[Conv2D, Pad, MaxPool2D], **XNNPACK)
+    declines(pad_max_pool_with_zeros, pooled(image()), because="may be negative", **XNNPACK)
+    declines(pad_max_pool_with_zeros, pooled(y, kernel=1, fill=-1.0), because="nothing but padding", **XNNPACK)
+    declines(pad_max_pool_with_zeros, pooled(y, fill=1.0), **XNNPACK)
+
+
+def test_verification_catches_wrong_pads():
+    @rule(exact=True)
+    def ignores_the_sign(pool: MaxPool2D, m: Match):
+        pad = m.absorb(pool.x, PadV2)
+        return replace(pool, x=Pad(pad.x, pad.paddings))
+
+    @rule(exact=True)
+    def ignores_the_fill(pad: PadV2, m: Match):
+        return Pad(pad.x, pad.paddings)
+
+    def flipped(pad):
+        return replace(pad, paddings=Const(pad.paddings.raw[:, ::-1].copy()))
+
+    def reordered(concatenation):
+        return replace(concatenation, parts=concatenation.parts[::-1])
+
+    catches(ignores_the_sign, pooled(Add(image(), Const(-3.0))), **XNNPACK)
+    catches(ignores_the_fill, filled(image(), 1.0), **XNNPACK)
+    catches(spoiled(narrow_paddings, flipped), wide_pad(), **XNNPACK)
+    catches(spoiled(pad_to_concatenation, reordered), filled(image(), 1.0, [[0, 0], [2, 0], [0, 0], [0, 0]]), **XNNPACK)
