@@ -121,13 +121,12 @@ def _main_signature(model: Model, compiled: Any) -> tuple[int, list[int], list[i
     if not model.signatures:
         return 0, list(range(len(graph.inputs))), list(range(len(graph.outputs)))
     signature = next((signature for signature in model.signatures if signature.subgraph == 0), None)
-    if signature is None:
-        raise RuntimeError("no signature calls the main graph")
+    if signature is None or {port.tensor for port in signature.outputs} != set(graph.outputs):
+        raise RuntimeError("no signature gives the outputs of the main graph")
     index = compiled.get_signature_index(signature.key)
     names = compiled.get_signature_by_index(index)
-    # For a port that the signature lacks, LiteRT goes by the tensor's name.
-    inputs = [({t.name: t for t in graph.inputs} | dict(signature.inputs))[name] for name in names["inputs"]]
-    outputs = [({t.name: t for t in graph.outputs} | dict(signature.outputs))[name] for name in names["outputs"]]
+    inputs = [dict(signature.inputs)[name] for name in names["inputs"]]
+    outputs = [dict(signature.outputs)[name] for name in names["outputs"]]
     return index, [graph.inputs.index(tensor) for tensor in inputs], [outputs.index(t) for t in graph.outputs]
 
 
