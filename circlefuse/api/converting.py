@@ -1,13 +1,10 @@
 """From a Keras file or a SavedModel folder to a model that can be optimized."""
 
 import os
-import shlex
 import shutil
-import sys
 import tempfile
 import zipfile
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import get_args
 
@@ -16,17 +13,16 @@ import numpy as np
 from circlefuse.api.files import ModelLike, load
 from circlefuse.api.result import Result
 from circlefuse.errors import ConversionError, UsageError, VerificationError
-from circlefuse.ir import DYNAMIC, Model, Signature
+from circlefuse.ir import Model, Signature
 from circlefuse.verify import framework
 from circlefuse.verify.conversion import Reference
 from circlefuse.verify.framework import Precision
 from circlefuse.verify.outcome import Verification
-from circlefuse.verify.probes import Style, probe
+from circlefuse.verify.probes import Style, probe, require_room
 from circlefuse.verify.runtimes import Call
 from circlefuse.verify.samples import Samples, load_samples, sample_calls
 from circlefuse.verify.worker import RunError, Worker
 
-_REQUIREMENTS = ("tensorflow>=2.18", "keras>=3.13")
 _TIMEOUT = 3600.0  # calibrating a large model takes many minutes
 _PROBE_STYLES = (Style(size=32), Style(size=256, indices=1), Style())
 _PROBES_PER_SIGNATURE = 4
@@ -87,9 +83,8 @@ def convert(model: ModelLike, precision: str | None, samples: Samples | None, ve
         raise UsageError(f"there is no precision {precision!r}; choose from {', '.join(get_args(Precision))}")
     if precision == "int8" and samples is None:
         raise UsageError("--precision int8 needs typical inputs to calibrate on; give them with --inputs FILE.npz")
-    if find_spec("tensorflow") is None:
-        command = shlex.join([sys.executable, "-m", "pip", "install", *_REQUIREMENTS])
-        raise UsageError(f"{model}: converting it needs TensorFlow. Install it with: {command}")
+    if framework.TENSORFLOW.absence:
+        raise UsageError(f"{model} must be converted first, and {framework.TENSORFLOW.absence}")
     with tempfile.TemporaryDirectory(prefix="circlefuse-") as folder, Worker(_TIMEOUT) as worker:
         try:
             return _Converter(Path(model).absolute(), Path(folder), worker).convert(chosen, samples, verify)
@@ -117,9 +112,9 @@ class _Converter:
         if precision != "float32":
             model = load(self._worker.call(framework.convert, self._saved_model, precision, calls))
         if precision == "int8" and verify:
-            self._notes.append("It was checked on the samples that calibrated it; measure its accuracy on others.")
+            self._notes.append("It was checked only on the samples that calibrated it.")
         probed = [signature for signature in float_model.signatures if signature not in sampled]
-        reference = self._reference(calls, probed) if verify else None
+        reference = self._reference(float_model, calls, probed) if verify else None
         return Converted(model, _stacked(model, calls), precision, float_model, reference, tuple(self._notes))
 
     def _float_model(self, batch: int | None = None) -> Model:
@@ -135,19 +130,20 @@ class _Converter:
         )
         return self._float_model(batch=1)
 
-    def _reference(self, calls: list[Call], probed: list[Signature]) -> Reference:
+    def _reference(self, model: Model, calls: list[Call], probed: list[Signature]) -> Reference:
         """On the user's calls, and on the first kind of probe that the model takes."""
         name, refusals = "Keras" if self._is_keras else "TensorFlow", []
         for style in _PROBE_STYLES if probed else _PROBE_STYLES[:1]:
             try:
-                every = calls + _probe_calls(probed, style)
+                every = calls + _probe_calls(model, probed, style)
                 return Reference(name, every, self._worker.call(framework.run, self._path, every))
             except RunError as error:
                 refusals.append(str(error))
         return Reference(name, [], refusals[0])
 
 
-def _probe_calls(signatures: list[Signature], style: Style) -> list[Call]:
+def _probe_calls(model: Model, signatures: list[Signature], style: Style) -> list[Call]:
+    require_room(model, [port.tensor for s in signatures for port in s.inputs] * _PROBES_PER_SIGNATURE, style)
     rng = np.random.default_rng(0)
     return [
         Call(signature.key, {name: probe(tensor, style, rng) for name, tensor in signature.inputs})
@@ -157,19 +153,14 @@ def _probe_calls(signatures: list[Signature], style: Style) -> list[Call]:
 
 
 def _sample_calls(model: Model, signature: Signature, samples: Samples) -> list[Call]:
-    """One call for each sample. A batch is taken apart, since calibration holds every tensor of a call."""
     graph = model.graphs[signature.subgraph]
     names = {tensor: name for name, tensor in signature.inputs}
     arrays = load_samples(samples)
     if len(names) > 1 and "arr_0" in arrays:  # the converter does not keep the order of inputs
         raise UsageError(f"the samples must be named after the inputs: {', '.join(sorted(names.values()))}")
     calls = sample_calls(Model([graph], signatures=[signature._replace(subgraph=0)]), arrays)
-    rows = [list(call.inputs.values()) for call in calls]
-    is_batched = all(tensor.type.rank > 1 and tensor.type.shape[0] == DYNAMIC for tensor in graph.inputs)
-    if is_batched and all(len({len(value) for value in row}) == 1 for row in rows):
-        distinct = {tuple(map(id, row)): row for row in rows}.values()  # a lone batch comes twice
-        rows = [[value[None] for value in sample] for row in distinct for sample in zip(*row, strict=True)]
-    return [Call(signature.key, {names[t]: value for t, value in zip(graph.inputs, row, strict=True)}) for row in rows]
+    keys = [names[tensor] for tensor in graph.inputs]
+    return [Call(signature.key, dict(zip(keys, call.inputs.values(), strict=True))) for call in calls]
 
 
 def _stacked(model: Model, calls: list[Call]) -> Samples | None:

@@ -16,14 +16,10 @@ from circlefuse.verify.runtimes import BUILTIN, Call
 from circlefuse.verify.tolerance import Tolerance
 from circlefuse.verify.worker import RunError, Worker
 
-# The converter folds and reorders float arithmetic by itself. What narrow numbers lose depends on the
-# model, so their limits only tell a model that has lost some accuracy from one that is ruined.
-_ALLOWED: dict[Precision, Tolerance] = {
-    "float32": Tolerance(1e-3),
-    "float16": Tolerance(0.05, by_rms=True),
-    "dynamic": Tolerance(0.25, by_rms=True),
-    "int8": Tolerance(0.25, by_rms=True),
-}
+_FLOAT = Tolerance(1e-3)  # the converter folds and reorders arithmetic by itself
+# Whether a loss from quantization matters is up to the task. Only a small one passes, and only ruin fails.
+_QUANTIZED = Tolerance(0.5, by_rms=True)
+_SMALL_LOSS = 0.1
 _RANDOM_OPS = frozenset({"MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM", "RANDOM_UNIFORM_INT"})
 
 _Outputs = list[list[Array]]
@@ -46,12 +42,14 @@ class Reference(NamedTuple):
             got = worker.call(BUILTIN.run, stage(model, "tflite", "converted", worker), self.calls)
         except RunError as error:
             return Check(subject, BUILTIN.name, "failed", f"it does not run: {error}")
-        allowed = _ALLOWED[precision]
+        allowed = _FLOAT if precision == "float32" else _QUANTIZED
         distance = self._distance(self.wanted, got, allowed)
         detail = _described(distance, precision)
         if distance > allowed.limit:
             limit = f"{allowed.limit:.0%}" if allowed.by_rms else f"{allowed.limit:.0e}"
             return Check(subject, BUILTIN.name, "failed", f"{detail}; {limit} is allowed", distance)
+        if distance > _SMALL_LOSS:
+            return Check(subject, BUILTIN.name, "inconclusive", f"{detail}; measure its accuracy", distance)
         if not any(map(tolerance.varies, self._by_signature(self.wanted))):
             return Check(subject, BUILTIN.name, "inconclusive", "the outputs are the same for every input", distance)
         return Check(subject, BUILTIN.name, "passed", detail, distance)

@@ -9,9 +9,12 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from circlefuse.ir import Array
+from circlefuse.verify.extras import Extra
 from circlefuse.verify.runtimes import Call
 
 Precision: TypeAlias = Literal["float32", "float16", "dynamic", "int8"]
+
+TENSORFLOW = Extra("tensorflow", "tensorflow", "tensorflow>=2.18")
 
 _KERAS_SIGNATURE = "serving_default"
 

@@ -75,6 +75,14 @@ def test_an_unverified_run_is_not_called_verified():
     assert ">Verified<" not in page_of(fused("convnet"))
 
 
+def test_the_command_writes_the_page_and_the_node_data(cli, tmp_path):
+    options = "--report", "report.html", "--node-data", "origins.json", "--no-verify"
+    cli("optimize", TESTDATA / "convnet.tflite", "-o", "out.tflite", *options)
+    assert "<h1>convnet.tflite</h1>" in (tmp_path / "report.html").read_text("utf-8")
+    results = json.loads((tmp_path / "origins.json").read_text())["main"]["results"]
+    assert len(results) == len(circlefuse.load(tmp_path / "out.tflite").graphs[0])
+
+
 @pytest.fixture(scope="module")
 def browser():
     from playwright.sync_api import sync_playwright

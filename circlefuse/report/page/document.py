@@ -19,6 +19,7 @@ _Data = Mapping[str, Any]
 
 _VERDICTS = {
     "passed": "Verified",
+    "partly": "Partly verified",
     "failed": "Mismatch",
     "inconclusive": "Not verified",
     "skipped": "Not verified",
@@ -42,6 +43,7 @@ def render_page(source: Model, result: Model, journal: Journal, report: _Data, t
         notes="".join(_tag("p", note, role="note") for note in _notes(report)),
         counts=_counts(report["before"], report["after"]),
         verification="".join(_verification(report["verification"])),
+        measurements="".join(_measurements(report)),
         applied=_applied(report["rewrites"]),
         declined="".join(_declined(journal, drawing.ids)) or _tag("p", "None."),
         # Without "<", no name can end the element that holds it.
@@ -58,6 +60,8 @@ def _headline(report: _Data) -> Iterator[str]:
         yield _tag("div", _tag("dt", label), _tag("dd", f"{old:,} → {new:,} ", change))
     yield _tag("div", _tag("dt", "Rewrites"), _tag("dd", f"{len(report['rewrites']):,}"))
     status = report["verification"]["status"]
+    if status == "passed" and any(check["status"] != "passed" for check in report["verification"]["model"]):
+        status = "partly"
     yield _tag("div", _tag("dt", "Outputs"), _tag("dd", _VERDICTS[status], class_=status))
 
 
@@ -94,6 +98,27 @@ def _verification(verification: _Data) -> Iterator[str]:
         passed = sum(check["status"] == "passed" for check in checks)
         summary = f"{passed} of {len(checks)} rewrites that were run one by one are verified"
         yield _folded(summary, table(checks), is_open=passed < len(checks))
+
+
+def _measurements(report: _Data) -> Iterator[str]:
+    for delegation in report["verification"].get("delegates", ()):
+        sides = delegation["before"], delegation["after"]
+        rows = [
+            _row("delegated ops", *(f"{side['delegated']:,}" for side in sides)),
+            _row("partitions", *(f"{side['partitions']:,}" for side in sides)),
+            _row("CPU fallbacks", *(f"{len(side['fallbacks']):,}" for side in sides)),
+        ]
+        yield _tag(
+            "section", _tag("h2", f"On {delegation['runtime']}"), _table(("", "Before", "After"), rows, "numbers")
+        )
+    if tuning := report.get("tuning"):
+        attempts = [(", ".join(attempt["rules"]), attempt) for attempt in tuning["attempts"]]
+        rows = [
+            _row(label, "yes" if a["kept"] else "no", a["reason"], f"{a['ratio']['value']:.3f}" if a["ratio"] else "")
+            for label, a in (*attempts, ("the result against the input", tuning["outcome"]))
+        ]
+        title = _tag("h2", f"Tuned on {tuning['measured_on']} ({tuning['method']})")
+        yield _tag("section", title, _table(("Rules", "Kept", "Why", "Time ratio"), rows, ""))
 
 
 def _applied(rewrites: Sequence[_Data]) -> str:
