@@ -13,6 +13,7 @@ from circlefuse.ops import Activation, Clamp, Fusable
 from circlefuse.ops.ranges import effective_activation, is_implied
 from circlefuse.rewrite.match import Match
 from circlefuse.rewrite.pattern_constants import are_equal, is_exactly, scalar_operand, stands_for, widens
+from circlefuse.rewrite.rule import Census, holds
 
 Kinds: TypeAlias = tuple[type[Op], ...]
 
@@ -87,6 +88,10 @@ class Matcher(Value):
     def parameters(self, *, always: bool) -> set[str]:
         """Those that every match binds, or those that some match does."""
         return {name for child in self.children for name in child.parameters(always=always)}
+
+    def may_fit(self, census: Census) -> bool:
+        """False if a graph of these kinds of op cannot hold the shape."""
+        return all(child.may_fit(census) for child in self.children)
 
     @property
     def type(self) -> Any:
@@ -184,6 +189,9 @@ class Operator(Matcher):
         own = {option.name for option in self.options.values() if isinstance(option, Parameter)}
         return super().parameters(always=always) | own | ({self.name} if self.name else set())
 
+    def may_fit(self, census: Census) -> bool:
+        return holds(self.roots, census) and super().may_fit(census)
+
 
 @dataclass(eq=False)
 class Clamped(Matcher):
@@ -221,6 +229,9 @@ class Clamped(Matcher):
         own = {self.activation.name} if isinstance(self.activation, Parameter) else set()
         return super().parameters(always=always) | own
 
+    def may_fit(self, census: Census) -> bool:
+        return (isinstance(self.activation, Parameter) or holds(Clamp, census)) and super().may_fit(census)
+
 
 @dataclass(eq=False)
 class Either(Matcher):
@@ -241,6 +252,9 @@ class Either(Matcher):
     def parameters(self, *, always: bool) -> set[str]:
         names = [child.parameters(always=always) for child in self.children]
         return set.intersection(*names) if always else set.union(*names)
+
+    def may_fit(self, census: Census) -> bool:
+        return any(child.may_fit(census) for child in self.children)
 
 
 def match_all(matchers: Sequence[Matcher], sites: Sequence[Site], state: State) -> Iterator[State]:

@@ -30,7 +30,7 @@ from circlefuse.ops import Activation, Fusable, activation_of, clamp
 from circlefuse.rewrite.match import Match
 from circlefuse.rewrite.pattern_constants import Lit
 from circlefuse.rewrite.pattern_matchers import Either, Matcher, Operator, Parameter, Site, State, Taken, compiled
-from circlefuse.rewrite.rule import Rule
+from circlefuse.rewrite.rule import Census, Rule
 
 __all__ = ["Pattern", "either", "lit", "one_of", "pattern", "shared", "where"]
 
@@ -153,7 +153,11 @@ class _Cases:
 
     def as_rule(self, name: str, doc: str, opt_in: bool) -> Rule:
         roots = tuple(dict.fromkeys(kind for case in self.cases for kind in case.pattern.matcher.roots))
-        return Rule(name, doc, roots, self, all(case.exact for case in self.cases), self._sees_activation, opt_in)
+        exact = all(case.exact for case in self.cases)
+        return Rule(name, doc, roots, self, exact, self._sees_activation, opt_in, self._may_fit)
+
+    def _may_fit(self, census: Census) -> bool:
+        return any(case.pattern.matcher.may_fit(census) for case in self.cases)
 
     @property
     def _sees_activation(self) -> bool:

@@ -1,12 +1,13 @@
 """The order in which rules are tried."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import lru_cache
 
 from circlefuse.errors import UsageError
 from circlefuse.ir import Op
-from circlefuse.rewrite.rule import Rule
+from circlefuse.rewrite.rule import Census, Rule
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,13 +18,12 @@ class Stage:
     rules: tuple[Rule, ...]
     backward: bool = False
     """Visit the last op first, so that a rule meets a chain at its end and takes it whole."""
-    _by_root: dict[type[Op], list[Rule]] = field(default_factory=dict, init=False, repr=False)
 
-    def rules_for(self, op: Op) -> list[Rule]:
-        kind = type(op)
-        if kind not in self._by_root:
-            self._by_root[kind] = [rule for rule in self.rules if issubclass(kind, rule.roots)]
-        return self._by_root[kind]
+    @lru_cache(maxsize=256)  # noqa: B019 - bounded, and stages are small
+    def rules_by_root(self, census: Census) -> dict[type[Op], list[Rule]]:
+        """For each kind of op in a graph, the rules that are worth trying on it."""
+        rules = [rule for rule in self.rules if rule.may_apply(census)]
+        return {kind: [rule for rule in rules if issubclass(kind, rule.roots)] for kind in census}
 
 
 @dataclass(frozen=True)

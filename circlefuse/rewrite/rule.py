@@ -4,6 +4,7 @@ import inspect
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias, overload
 
 from circlefuse.ir import Op, Tensor, Value
@@ -12,7 +13,11 @@ from circlefuse.rewrite.match import Match
 Replacement: TypeAlias = Value | Mapping[Tensor, Value]
 """What equals the root's result; or, for a rewrite with several roots, what equals each of theirs."""
 
+Census: TypeAlias = frozenset[type[Op]]
+"""The kinds of op that a graph holds. A fused or implied activation counts as a `Clamp`."""
+
 RuleFunction: TypeAlias = Callable[[Any, Match], Replacement]
+_Kinds: TypeAlias = type[Op] | tuple[type[Op], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +32,8 @@ class Rule:
     """The rule sees the root's fused activation and answers for it. Otherwise the engine does."""
     opt_in: bool = False
     """The rule runs only when asked for."""
+    may_apply: Callable[[Census], bool] = lambda _: True
+    """False spares the rule its turn on every op of a graph that lacks what it looks for."""
 
     @property
     def formula(self) -> str:
@@ -36,17 +43,34 @@ class Rule:
 @overload
 def rule(function: RuleFunction, /) -> Rule: ...
 @overload
-def rule(*, exact: bool = False, activation: bool = False, opt_in: bool = False) -> Callable[[RuleFunction], Rule]: ...
 def rule(
-    function: RuleFunction | None = None, /, *, exact: bool = False, activation: bool = False, opt_in: bool = False
+    *, exact: bool = False, activation: bool = False, opt_in: bool = False, needs: _Kinds = Op
+) -> Callable[[RuleFunction], Rule]: ...
+def rule(
+    function: RuleFunction | None = None,
+    /,
+    *,
+    exact: bool = False,
+    activation: bool = False,
+    opt_in: bool = False,
+    needs: _Kinds = Op,
 ) -> Rule | Callable[[RuleFunction], Rule]:
-    """Make a rule. The first parameter's type selects the roots; the docstring opens with the formula."""
+    """Make a rule. The first parameter's type selects the roots; the docstring opens with the formula.
+
+    `needs` is only for speed: the rule is not tried in a graph that has no op of those kinds.
+    """
 
     def declare(function: RuleFunction) -> Rule:
         doc = inspect.getdoc(function) or ""
-        return Rule(function.__name__, doc, _roots(function), function, exact, activation, opt_in)
+        return Rule(
+            function.__name__, doc, _roots(function), function, exact, activation, opt_in, partial(holds, needs)
+        )
 
     return declare if function is None else declare(function)
+
+
+def holds(kinds: _Kinds, census: Census) -> bool:
+    return any(issubclass(kind, kinds) for kind in census)
 
 
 def _roots(function: RuleFunction) -> tuple[type[Op], ...]:

@@ -1,7 +1,7 @@
 """Runs a pipeline over every subgraph until no rule applies."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
@@ -10,7 +10,7 @@ import numpy as np
 from circlefuse.collector import collector_paused
 from circlefuse.errors import CirclefuseError, RuleError
 from circlefuse.ir import Decline, Decode, Graph, Model, Op, Value
-from circlefuse.ops import activation_of
+from circlefuse.ops import Activation, Clamp, activation_of
 from circlefuse.ops.composite import OWN_PREFIX
 from circlefuse.ops.shapes import sharpen_types
 from circlefuse.rewrite.activations import with_activation, without_activation
@@ -21,7 +21,7 @@ from circlefuse.rewrite.match import Match, is_rewritable
 from circlefuse.rewrite.patch import Patch
 from circlefuse.rewrite.patcher import make_patch
 from circlefuse.rewrite.pipeline import Pipeline, Stage
-from circlefuse.rewrite.rule import Replacement, Rule
+from circlefuse.rewrite.rule import Census, Replacement, Rule
 from circlefuse.rewrite.target import Target
 
 DEAD_CODE = "remove_dead_code"
@@ -65,6 +65,15 @@ def replay(source: Model, patches: Sequence[Patch]) -> Model:
     return model
 
 
+def _census(ops: Iterable[Op]) -> Census:
+    kinds: set[type[Op]] = set()
+    for op in ops:
+        kinds.add(type(op))
+        if activation_of(op) is not Activation.NONE or (op.outputs and op.type.quant):
+            kinds.add(Clamp)
+    return frozenset(kinds)
+
+
 class _Runner:
     def __init__(self, model: Model, index: int, settings: Settings, journal: Journal, size_gate: SizeGate) -> None:
         self._model = model
@@ -74,6 +83,7 @@ class _Runner:
         self._journal = journal
         self._size_gate = size_gate
         self._rounding_gate = RoundingGate(self._graph, settings.requantize)
+        self._census = _census(self._graph.nodes())
         self._has_unknown_shapes = not all(t.type.is_static for op in self._graph.nodes() for t in op.outputs)
 
     def run(self) -> None:
@@ -105,7 +115,7 @@ class _Runner:
         graph, changed = self._graph, False
         ops = graph.nodes()
         pending = deque(reversed(ops) if stage.backward else ops)
-        queued = set(ops)
+        queued, by_root = set(ops), stage.rules_by_root(self._census)
         while pending:
             op = pending.popleft()
             queued.discard(op)
@@ -113,11 +123,11 @@ class _Runner:
                 continue
             if self._has_unknown_shapes:
                 changed |= sharpen_types(op)
-            if (rules := stage.rules_for(op)) and (patch := self._first_patch(op, rules)):
+            if (rules := by_root[type(op)]) and (patch := self._first_patch(op, rules)):
                 self._commit(patch)
                 if not self._has_budget():
                     break
-                changed = True
+                changed, by_root = True, stage.rules_by_root(self._census)
                 neighbours = [neighbour for neighbour in self._neighbours(patch) if neighbour not in queued]
                 queued.update(neighbours)
                 pending.extendleft(neighbours if stage.backward else reversed(neighbours))
@@ -173,6 +183,8 @@ class _Runner:
 
     def _commit(self, patch: Patch) -> None:
         patch.apply(self._graph)
+        if not (kinds := _census(patch.new)) <= self._census:
+            self._census |= kinds
         self._size_gate.commit(patch)
         self._rounding_gate.commit(patch)
         self._journal.patches.append(patch)

@@ -14,6 +14,7 @@ AffineOp = Arithmetic | Neg
 AFFINE_OPS = (Arithmetic, Neg)
 
 _LONGEST_CHAIN = 16  # bounds the work of one attempt; a longer chain goes in several
+_ONE, _ZERO = np.broadcast_to(1.0, 1), np.broadcast_to(0.0, 1)  # shared, so read-only
 
 
 class Affine(NamedTuple):
@@ -31,7 +32,7 @@ class Affine(NamedTuple):
 
 
 def identity(x: Value) -> Affine:
-    return Affine(x, np.ones(1), np.zeros(1))
+    return Affine(x, _ONE, _ZERO)
 
 
 def split_constant(op: Binary) -> tuple[Value, Const]:
@@ -44,26 +45,28 @@ def split_constant(op: Binary) -> tuple[Value, Const]:
 def affine(op: Op) -> Affine:
     """An ADD, SUB, MUL or DIV with a per-channel constant, or a NEG; its activation apart."""
     require(op.type.is_real)
-    one, zero = np.ones(1), np.zeros(1)
     if isinstance(op, Neg):
-        return Affine(op.x, -one, zero)
+        return Affine(op.x, -_ONE, _ZERO)
     assert isinstance(op, Arithmetic)
     x, const = split_constant(op)
     shape, channels = const.type.shape, const.type.size
     require(not isinstance(op, Div) or x is op.a)
     require(channels > 0 and (channels == 1 or shape[-1] == channels))
-    require(len(shape) <= x.type.rank, f"the constant of {op.name} raises the rank")
-    require(channels == 1 or x.type.shape[-1] == channels, f"the constant of {op.name} widens its input")
+    if len(shape) > x.type.rank:
+        raise Decline(f"the constant of {op.name} raises the rank")
+    if channels > 1 and x.type.shape[-1] != channels:
+        raise Decline(f"the constant of {op.name} widens its input")
     c = const.values.ravel()
-    require(np.isfinite(c).all() and (c.all() or not isinstance(op, Div)), f"{op.name} is not finite")
+    if np.count_nonzero(np.isfinite(c)) < channels or (isinstance(op, Div) and not c.all()):
+        raise Decline(f"{op.name} is not finite")
     match op:
         case Add():
-            return Affine(x, one, c)
+            return Affine(x, _ONE, c)
         case Sub():
-            return Affine(x, one, -c) if x is op.a else Affine(x, -one, c)
+            return Affine(x, _ONE, -c) if x is op.a else Affine(x, -_ONE, c)
         case Mul():
-            return Affine(x, c, zero)
-    return Affine(x, 1 / c, zero)
+            return Affine(x, c, _ZERO)
+    return Affine(x, 1 / c, _ZERO)
 
 
 def affine_behind(value: Value, m: Match) -> Affine:

@@ -45,7 +45,7 @@ def simplify_norm(root: Root, m: Match) -> Replacement:
     return _replaced(root, m, _in_builtins)
 
 
-@rule
+@rule(needs=(InstanceNorm, RmsNorm))
 def fold_affine_into_norm(op: AffineOp, m: Match) -> Value:
     """norm(x, γ, β)·s + t  ⇒  norm(x, γ·s, β·s + t)
 

@@ -23,7 +23,7 @@ _Step = (
 )  # fmt: skip
 
 
-@rule
+@rule(needs=(ops.Clamp, ops.Abs, ops.Maximum, ops.Minimum, ops.Select, ops.SelectV2))
 def fuse_prelu(op: _Join, m: Match) -> Value:
     """relu(x) − α·relu(−x)  ⇒  prelu(x, α)
 

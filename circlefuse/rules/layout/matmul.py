@@ -59,7 +59,7 @@ def drop_reshapes_around_matmul(op: Reshaping, m: Match) -> Value:
     return product.with_inputs(operands).typed(op.type)
 
 
-@rule
+@rule(needs=BatchMatMul)
 def matmul_to_dense(op: AffineOp | Clamp, m: Match) -> Value:
     """(x·W)·s + t  ⇒  dense(x, Wᵀ·s, t)
 

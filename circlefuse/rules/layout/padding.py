@@ -31,7 +31,7 @@ def merge_pads(op: Pad | PadV2, m: Match) -> Value:
     return replace(op, x=inner.x, paddings=paddings(np.add(inner.amounts, op.amounts).tolist()))
 
 
-@rule(exact=True)
+@rule(exact=True, needs=Padded)
 def pad_into_same(op: Convolution | MaxPool2D, m: Match) -> Value:
     """conv_valid(pad(x))  ⇒  conv_same(x)
 
@@ -50,7 +50,7 @@ def pad_into_same(op: Convolution | MaxPool2D, m: Match) -> Value:
     return same
 
 
-@rule
+@rule(needs=Pad)
 def drop_padded_channels(conv: Conv2D, m: Match) -> Value:
     """W∗pad(x), along the channels  ⇒  W′∗x
 

@@ -14,7 +14,7 @@ from circlefuse.rules.views import affine, parameters, split_constant
 _WIDER = {BOOL: (UINT8, INT32, INT64, FLOAT32), UINT8: (INT32, INT64, FLOAT32), INT32: (INT64,)}
 
 
-@rule(exact=True)
+@rule(exact=True, needs=ops.Neg)
 def absorb_negation(op: ops.Add | ops.Sub | ops.Neg, m: Match) -> Value:
     """a + (−b)  ⇒  a − b
 
@@ -28,7 +28,7 @@ def absorb_negation(op: ops.Add | ops.Sub | ops.Neg, m: Match) -> Value:
     return (ops.Sub if isinstance(op, ops.Add) else ops.Add)(a, m.absorb(b, ops.Neg).x)
 
 
-@rule
+@rule(needs=ops.Div)
 def merge_reciprocal(op: ops.Mul | ops.Div, m: Match) -> Value:
     """c ÷ (x·s)  ⇒  (c ÷ s) ÷ x
 

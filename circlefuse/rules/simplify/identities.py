@@ -77,10 +77,16 @@ def _is_neutral(op: ops.Binary, x: Value, const: Const, m: Match) -> bool:
         low, high = _bounds(x, m)
         return bool(np.all(const.values <= low if isinstance(op, ops.Maximum) else const.values >= high))
     if grid is None or own is None:
-        return grid is own and bool(np.all(const.rounded_values == _NEUTRAL[type(op)]))
+        return grid is own and _is_all(const, _NEUTRAL[type(op)])
     if isinstance(op, ops.Add | ops.Sub):
         return own.scale <= _COARSEST_ZERO * grid.scale and not const.rounded_values.any()
     return isinstance(op, ops.Mul) and bool(np.all(np.abs(const.rounded_values - 1) <= _QUANTIZED_ONE))
+
+
+def _is_all(const: Const, number: float) -> bool:
+    """The first element settles it for nearly every constant, and large ones then stay unread."""
+    is_plain = const.source is None
+    return not (is_plain and const.raw.flat[0] != number) and bool(np.all(const.rounded_values == number))
 
 
 def _bounds(x: Value, m: Match) -> tuple[float, float]:
