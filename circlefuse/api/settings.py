@@ -10,7 +10,7 @@ from circlefuse.ops import Composite
 from circlefuse.rewrite import Pipeline, Rule, Settings, Target
 from circlefuse.rules import PIPELINE
 from circlefuse.rules.fusion.composites import inline_composites
-from circlefuse.targets import target_named
+from circlefuse.targets import Profile, target_named
 
 Names = Collection[str]
 
@@ -26,6 +26,8 @@ def settings_for(
 ) -> Settings:
     only, skip, enable = ([names] if isinstance(names, str) else names for names in (only, skip, enable))
     chosen = target_named(target) if isinstance(target, str) else target
+    if isinstance(chosen, Profile):
+        skip = [*skip, *chosen.skipped.difference(only, enable)]
     if inline_composites.name in (*only, *enable):
         chosen = _WithoutComposites(chosen)
     return Settings(pipeline.select(only, skip, enable), chosen, requantize)

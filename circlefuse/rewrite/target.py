@@ -10,7 +10,7 @@ class Target(Protocol):
     def name(self) -> str: ...
 
     def supports(self, op: Op) -> bool:
-        """Whether the runtime computes this op correctly, without falling back to another."""
+        """Whether a model with this op runs correctly. An op that falls back to a slower processor does, at a cost."""
 
     def cost(self, op: Op) -> int:
         """The time the op takes, in any unit. Whole and never negative, so that rewriting must end."""
