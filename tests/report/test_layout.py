@@ -46,3 +46,10 @@ def test_lanes_are_given_up_rather_than_growing_with_the_square(monkeypatch):
     rows, _, lanes = lay_out([*chain, list(range(60))])
     assert rows == list(range(61))
     assert 0 < sum(map(len, lanes)) <= 100
+
+
+def test_a_lane_that_feeds_every_row_does_not_push_the_graph_sideways():
+    preds = [[], [0]]
+    for total in range(1, 100, 2):
+        preds += [[0], [total, total + 1]]
+    assert max(lay_out(preds).xs) < 4 * NODE_WIDTH

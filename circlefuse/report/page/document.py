@@ -112,7 +112,7 @@ def _measurements(report: _Data) -> Iterator[str]:
             "section", _tag("h2", f"On {delegation['runtime']}"), _table(("", "Before", "After"), rows, "numbers")
         )
     if tuning := report.get("tuning"):
-        attempts = [(", ".join(attempt["rules"]), attempt) for attempt in tuning["attempts"]]
+        attempts = [(f"{', '.join(a['rules'])} ({a['mode']})", a) for a in tuning["attempts"]]
         rows = [
             _row(label, "yes" if a["kept"] else "no", a["reason"], f"{a['ratio']['value']:.3f}" if a["ratio"] else "")
             for label, a in (*attempts, ("the result against the input", tuning["outcome"]))

@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from graphlib import TopologicalSorter
 from itertools import pairwise, product
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple
 
 NODE_WIDTH = 164
 _NODE_GAP = 20
 _LANE_GAP = 16
 _SWEEPS = 3
+_MOST_SPREAD = 3  # times the widest row
 _MOST_WAYPOINTS = 50_000  # past that, the longest edges are drawn straight, under whatever is in their way
 
 _Rows = list[list[int]]
@@ -91,23 +92,36 @@ class _Grid:
 
     def positions(self) -> list[int]:
         """By Brandes and Köpf: straighten edges from each of the four corners, and take the median."""
-        crossing = {edge for upper, lower in self._edges_across_lanes() for edge in ((upper, lower), (lower, upper))}
-        drafts = []
-        for is_upward, sign in product((False, True), (1, -1)):
-            rows = [row[::sign] for row in (self._rows[::-1] if is_upward else self._rows)]
-            columns = _columns(rows, self._below if is_upward else self._above, crossing)
-            drafts.append((sign, [sign * x for x in self._packed(rows, columns)]))
-        narrowest = min((xs for _, xs in drafts), key=lambda xs: max(xs) - min(xs))
+        slanted = set(self._slanted_edges())
+        # Straightening every tooth of a comb makes a staircase. If all four are one, only lanes are straightened.
+        widest = _MOST_SPREAD * max(sum(2 * self._room(point) for point in row) for row in self._rows)
+        drafts = [(sign, xs) for sign, xs in self._drafts(slanted) if _width(xs) <= widest]
+        if not drafts:
+            edges = ((upper, lower) for upper, below in enumerate(self._below) for lower in below)
+            drafts = list(self._drafts(slanted | {edge for edge in edges if min(edge) < self._nodes}))
+        narrowest = min((xs for _, xs in drafts), key=_width)
         for sign, xs in drafts:
             edge = min if sign > 0 else max
             shift = edge(narrowest) - edge(xs)
             xs[:] = [x + shift for x in xs]
-        balanced = [sum(sorted(four)[1:3]) // 2 for four in zip(*(xs for _, xs in drafts), strict=True)]
+        balanced = [int(median(choices)) for choices in zip(*(xs for _, xs in drafts), strict=True)]
         left = min(x - self._room(point) for point, x in enumerate(balanced))
         return [x - left for x in balanced]
 
-    def _edges_across_lanes(self) -> Iterator[tuple[int, int]]:
-        """Such an edge is left slanted, so that the lane can be straight."""
+    def _drafts(self, slanted: set[tuple[int, int]]) -> Iterator[tuple[int, list[int]]]:
+        """Positions from each corner, with 1 if it is on the left and −1 if on the right."""
+        for is_upward, sign in product((False, True), (1, -1)):
+            rows = [row[::sign] for row in (self._rows[::-1] if is_upward else self._rows)]
+            neighbours = [
+                [n for n in near if ((point, n) if is_upward else (n, point)) not in slanted]
+                for point, near in enumerate(self._below if is_upward else self._above)
+            ]
+            yield sign, [sign * x for x in self._packed(rows, _columns(rows, neighbours))]
+
+    def _slanted_edges(self) -> Iterator[tuple[int, int]]:
+        """Those that leave a lane midway or cross one, which must give way for the lane to be straight."""
+        for point in (point for lane in self.lanes for point in lane[:-1]):
+            yield from ((point, reader) for reader in self._below[point] if reader < self._nodes)
         for last, row in pairwise(self._rows):
             place = _places(last)
             for sign in (1, -1):
@@ -137,19 +151,23 @@ class _Grid:
         return (NODE_WIDTH + _NODE_GAP if point < self._nodes else _LANE_GAP) // 2
 
 
-def _columns(rows: _Rows, neighbours: _Neighbours, crossing: set[tuple[int, int]]) -> list[int]:
+def _columns(rows: _Rows, neighbours: _Neighbours) -> list[int]:
     """Put each point under a median neighbour where no other such pair is in the way. Returns its column's head."""
     heads = list(range(len(neighbours)))
     for last, row in pairwise(rows):
         place, taken = _places(last), -1
         for point in row:
             ordered = sorted(neighbours[point], key=place.__getitem__)
-            for median in ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1]:
-                if place[median] > taken and (median, point) not in crossing:
-                    heads[point], taken = heads[median], place[median]
+            for middle in ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1]:
+                if place[middle] > taken:
+                    heads[point], taken = heads[middle], place[middle]
                     break
     return heads
 
 
 def _places(row: list[int]) -> dict[int, int]:
     return {point: place for place, point in enumerate(row)}
+
+
+def _width(xs: list[int]) -> int:
+    return max(xs) - min(xs)
