@@ -39,7 +39,7 @@ class Verdict(NamedTuple):
     memory: int | None = None
 
 
-class _Judge:
+class Judge:
     """Stands in for the engine's rule that every patch must be a gain.
 
     Rewriting still ends: a forced patch must use up an op that owes nothing to an earlier forced
@@ -183,7 +183,7 @@ class Tuner:
         return _Variant(modes, finished(model)[0] if journal.changed else self._source, counts)
 
     def _settings_for(self, modes: Mapping[str, Mode]) -> Settings:
-        return replace(self._settings, judge=_Judge(modes))
+        return replace(self._settings, judge=Judge(modes))
 
     def _measure(self, *models: Model) -> list[Measurement]:
         if len(models) > 1 and models[0] is models[1]:

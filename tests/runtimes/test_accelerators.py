@@ -1,0 +1,84 @@
+import os
+
+import numpy as np
+import pytest
+
+from circlefuse import Accelerator, UsageError, bench, compare, optimize
+from circlefuse.ir import Const, Opaque, Port, Signature
+from circlefuse.ops import Conv2D, Mul, Reshape, Sub, Tanh
+from circlefuse.testing import model_of, randn, tensor
+
+HOST_NPU = Accelerator("npu", {"backend": "cpu"})
+
+
+def refused(x):
+    """Neither accelerator has ZEROS_LIKE."""
+    return Opaque((x,), "ZEROS_LIKE").typed(x.type)
+
+
+def conv(x):
+    return Conv2D(x, randn(4, 3, 3, 4), randn(4))
+
+
+@pytest.mark.needs("openvino")
+class TestIntelPlugin:
+    def test_it_takes_a_whole_model(self, testdata):
+        result = optimize(testdata / "convnet.tflite", runtimes=[HOST_NPU])
+        report = result.report()
+        [delegation] = result.verification.delegates
+        assert [check.status for check in result.verification.model if "NPU" in check.runtime] == ["passed"]
+        for side, placement in (("before", delegation.before), ("after", delegation.after)):
+            assert (placement.delegated, placement.partitions) == (report[side]["compute_ops"], 1)
+
+    def test_a_fallback_is_named_and_ports_follow_the_signature(self):
+        x, y = tensor(1, 8, 8, 4), tensor(1, 8, 8, 4)
+        difference = Sub(conv(x), y)
+        model = model_of([Tanh(difference), difference, refused(difference)]).copy()
+        inputs, outputs = model.graphs[0].inputs, model.graphs[0].outputs
+        ports = [tuple(map(Port, "abc", reversed(side))) for side in (inputs, outputs)]
+        model.signatures.append(Signature("reversed", 0, *ports))
+        verification = compare(model, model, runtimes=[HOST_NPU])  # ports out of order would be wrong on the source
+        [fallback] = verification.delegates[0].after.fallbacks
+        assert (fallback.kind, fallback.name) == ("ZEROS_LIKE", outputs[2].name)
+
+    def test_a_plugin_that_fails_does_not_pass_on_the_cpu(self):
+        first = conv(tensor(1, 8, 8, 4))
+        model = model_of(conv(Sub(first, refused(first))))
+        with pytest.raises(UsageError, match="several partitions"):
+            compare(model, model, runtimes=[HOST_NPU])
+
+    def test_taking_no_op_is_an_error(self):
+        model = model_of(refused(tensor(1, 4)))
+        with pytest.raises(UsageError, match="took no op"):
+            compare(model, model, runtimes=[HOST_NPU])
+
+    def test_bench(self, batch_norms):
+        [measured] = bench(batch_norms, on=HOST_NPU, seconds=0.01)["models"]
+        assert measured["placement"] == {"delegated": 7, "partitions": 1, "fallbacks": []}
+
+
+@pytest.mark.skipif("VK_ICD_FILENAMES" not in os.environ, reason="no Vulkan driver is named")
+@pytest.mark.parametrize("precision", ["float16", "float32"])
+def test_the_gpu(precision):
+    y = Mul(conv(tensor(1, 8, 8, 4)), randn(4))
+    result = optimize(model_of([y, refused(y)]), runtimes=[Accelerator("gpu", {"precision": precision})])
+    [delegation] = result.verification.delegates
+    assert [check.status for check in result.verification.model if "GPU" in check.runtime] == ["passed"]
+    assert (delegation.before.delegated, delegation.after.delegated, delegation.after.partitions) == (2, 1, 1)
+    assert [fallback.kind for fallback in delegation.after.fallbacks] == ["ZEROS_LIKE"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "words"),
+    [("tpu", {}, "choose npu or gpu"), ("gpu", {"backend": "cpu"}, "it takes precision=float16|float32")],
+)
+def test_wrong_options(kind, options, words):
+    with pytest.raises(UsageError) as error:
+        Accelerator(kind, options)
+    assert words in str(error.value)
+
+
+@pytest.mark.needs("openvino")
+def test_intels_plugin_takes_a_reshape_that_circlefuse_wrote():
+    model = model_of(Tanh(Reshape(tensor(1, 4, 6), Const(np.array([1, 24], np.int32)))))
+    assert compare(model, model, runtimes=[HOST_NPU]).delegates[0].after.delegated == 2

@@ -1,0 +1,137 @@
+"""TFLite Micro and onert, which a target or a format calls for, and what happens without an extra."""
+
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from circlefuse import Accelerator, UsageError, bench, compare, optimize, to_bytes
+from circlefuse.cli import runtime_options
+from circlefuse.ir import Const, Opaque, Value
+from circlefuse.ops import Add, Conv2D, FullyConnected, HardSwish, Mul, Relu6, Tanh
+from circlefuse.rewrite import Match, rule
+from circlefuse.testing import model_of, randn, tensor
+from circlefuse.verify import extras
+
+
+def checks_on(runtime, verification):
+    return [(check.status, check.detail) for check in verification.model if check.runtime == runtime]
+
+
+def scaled_conv():
+    return Mul(Conv2D(tensor(1, 8, 8, 3), randn(4, 3, 3, 3), randn(4)), randn(4))
+
+
+@pytest.mark.needs("tflite_micro")
+@pytest.mark.parametrize("name", ["convnet", "convnet_int8"])
+def test_the_tflm_target_is_checked_on_tflite_micro(testdata, name):
+    result = optimize(testdata / f"{name}.tflite", target="tflm", requantize=True)
+    assert [status for status, _ in checks_on("TFLite Micro", result.verification)] == ["passed"]
+
+
+@pytest.mark.needs("tflite_micro")
+def test_an_op_that_tflite_micro_lacks_leaves_its_rule_out():
+    @rule
+    def square_by_pow(mul: Mul, m: Match) -> Value:
+        return Opaque((mul.inputs[0], Const(2.0)), "POW").typed(mul.type)
+
+    class Careless:
+        name = "tflm"
+
+        def supports(self, op):
+            return True
+
+        def cost(self, op):
+            return isinstance(op, Mul)
+
+    x = tensor(1, 8)
+    result = optimize(model_of(Mul(x, x)), target=Careless(), rules=[square_by_pow], only=["square_by_pow"])
+    assert result.model is result.source
+    [(_, detail)] = checks_on("TFLite Micro", result.verification)
+    assert "the rule was left out" in detail
+    assert "POW" in detail
+
+
+@pytest.mark.needs("tflite_micro")
+def test_a_result_that_runs_where_the_source_did_not_is_held_against_the_cpu():
+    x = tensor(1, 8)
+    source, result = model_of(Tanh(Opaque((x, Const(2.0)), "POW").typed(x.type))), model_of(Tanh(Mul(x, x)))
+    result.graphs[0].outputs[0].name = source.graphs[0].outputs[0].name
+    [(status, detail)] = checks_on("TFLite Micro", compare(source, result.copy(), target="tflm"))
+    assert status == "passed"
+    assert "against the CPU's" in detail
+
+
+@pytest.mark.needs("onert")
+def test_a_circle_file_is_checked_on_onert_whatever_its_name(tmp_path):
+    (tmp_path / "model.bin").write_bytes(to_bytes(model_of(scaled_conv()), format="circle"))
+    assert [status for status, _ in checks_on("onert", optimize(tmp_path / "model.bin").verification)] == ["passed"]
+
+
+@pytest.mark.needs("onert")
+def test_the_axes_that_onert_drops_are_no_mismatch():
+    y = FullyConnected(tensor(1, 2, 6), randn(4, 6), randn(4), keep_num_dims=True)
+    result = optimize(to_bytes(model_of(Mul(y, randn(4))), format="circle"))
+    assert [status for status, _ in checks_on("onert", result.verification)] == ["passed"]
+
+
+@pytest.mark.needs("onert")
+def test_an_op_that_onert_lacks_is_told_and_stops_nothing():
+    x = tensor(1, 8)
+    result = optimize(to_bytes(model_of(Mul(Mul(x, Relu6(Add(x, Const(3.0)))), Const(1 / 6))), format="circle"))
+    assert [type(op) for op in result.model.ops()] == [HardSwish]
+    [(status, detail)] = checks_on("onert", result.verification)
+    assert status == "inconclusive"
+    assert "the source runs and the result does not" in detail
+
+
+@pytest.fixture
+def nothing_installed(monkeypatch):
+    monkeypatch.setattr(extras, "find_spec", lambda module: None)
+
+
+@pytest.mark.parametrize(
+    ("format", "target", "runtime", "package"),
+    [("tflite", "tflm", "TFLite Micro", "tflite-micro"), ("circle", "portable", "onert", "onert")],
+)
+def test_the_plain_job_goes_on_without_the_extra(nothing_installed, format, target, runtime, package):
+    verification = optimize(to_bytes(model_of(scaled_conv()), format=format), target=target).verification
+    [(status, detail)] = checks_on(runtime, verification)
+    assert (verification.status, status) == ("passed", "inconclusive")
+    assert package in detail.partition("pip install")[2]
+
+
+def test_what_is_asked_for_outright_needs_its_extra(nothing_installed, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    model = model_of(scaled_conv())
+    with pytest.raises(UsageError, match="pip install openvino=="):
+        optimize(model, runtimes=[Accelerator("npu")])
+    with pytest.raises(UsageError, match="pip install 'ethos-u-vela"):
+        optimize(model, target="ethos-u55", tune=True)
+    with pytest.raises(UsageError, match="pip install tflite-micro"):
+        bench(model, on="tflm")
+
+
+def test_the_install_commands_are_those_of_the_extras():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    for extra in (extras.ETHOS_U, extras.NPU, extras.ONERT, extras.TFLM):
+        [requirement] = project["optional-dependencies"][extra.name]
+        assert requirement.partition(";")[0].strip() == extra.requirement
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ((None, ["a=b"], None, None), "--delegate-option needs --delegate"),
+        (("lib.so", ["a"], None, None), "takes KEY=VALUE"),
+        ((None, None, "npu", ["=cpu"]), "takes KEY=VALUE"),
+    ],
+)
+def test_options_that_make_no_sense(arguments, words):
+    with pytest.raises(UsageError, match=words):
+        runtime_options.runtimes(*arguments)
+
+
+def test_a_value_may_hold_an_equals_sign():
+    [delegate] = runtime_options.runtimes("lib.so", ["a=b=c", "empty="], None, None)
+    assert delegate.options == {"a": "b=c", "empty": ""}
