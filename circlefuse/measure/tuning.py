@@ -129,8 +129,9 @@ class Tuner:
             return Verdict(False, self._excess(after), ratio, after.memory)
         if by_fallbacks := _by_fallbacks(before, after):
             return by_fallbacks
-        reason = _in_words(ratio)
-        return Verdict(ratio.value <= 1 or not (self._fits(before) or ratio.is_slower), reason, ratio, after.memory)
+        # The benefit of the doubt goes to the source, unless that does not fit.
+        is_slower = ratio.value > 1 if self._fits(before) else ratio.is_slower
+        return Verdict(not is_slower, _in_words(ratio), ratio, after.memory)
 
     def require_source_fits(self, why: str) -> None:
         """For when the source is all that is left to give."""

@@ -90,7 +90,7 @@ class Validation:
             if trial.outputs and not isinstance(got, str):
                 check = trial.judge(runtime, trial.outputs[0], got, allowed)
                 if check.status == "passed":
-                    return replace(check, detail=f"{check.detail} against the CPU's, since here {wanted}")
+                    return replace(check, detail=f"against the CPU's, {check.detail} ({wanted})")
             return inconclusive(wanted)
         if isinstance(got, str):
             detail = f"the source runs and the result does not: {got}"
