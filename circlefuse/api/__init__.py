@@ -3,8 +3,11 @@
 from circlefuse.api.batch import Outcome, optimize_many
 from circlefuse.api.benching import bench
 from circlefuse.api.comparing import compare
+from circlefuse.api.diffing import diff
+from circlefuse.api.editing import Edited, edit_interface
 from circlefuse.api.explaining import explain
 from circlefuse.api.files import load, save, to_bytes
+from circlefuse.api.inspecting import inspect
 from circlefuse.api.optimizing import optimize
 from circlefuse.api.result import Result
 from circlefuse.api.tracing import trace
@@ -20,13 +23,17 @@ __all__ = [
     "Check",
     "Declined",
     "Delegate",
+    "Edited",
     "Model",
     "Outcome",
     "Result",
     "Verification",
     "bench",
     "compare",
+    "diff",
+    "edit_interface",
     "explain",
+    "inspect",
     "limited",
     "load",
     "optimize",

@@ -9,7 +9,7 @@ from circlefuse.api.files import ModelLike, load
 from circlefuse.formats.declarations import declared_type
 from circlefuse.ir import Blob, Graph, Model, Op, Tensor
 from circlefuse.report.inventory import cost_of, weights_by_encoding
-from circlefuse.report.summary import _census as census
+from circlefuse.report.summary import census
 from circlefuse.rewrite import Target
 from circlefuse.targets import Profile, target_named
 

@@ -14,8 +14,8 @@ def summarize(source: Model, result: Model, journal: Journal, sizes: tuple[int, 
     return {
         "format": "circlefuse-report",
         "version": REPORT_VERSION,
-        "before": _census(source, sizes[0]),
-        "after": _census(result, sizes[1]),
+        "before": census(source, sizes[0]),
+        "after": census(result, sizes[1]),
         "rewrites": [
             {"rule": patch.rule, "subgraph": patch.subgraph, "op": patch.root.name, "requantizes": patch.requantizes}
             for patch in journal.patches
@@ -24,7 +24,7 @@ def summarize(source: Model, result: Model, journal: Journal, sizes: tuple[int, 
     }
 
 
-def _census(model: Model, size: int) -> dict[str, Any]:
+def census(model: Model, size: int) -> dict[str, Any]:
     # A residual block that was fused is one op, though its decomposition is in the file.
     graphs = [graph for graph in model.graphs if not (graph.decomposes or "").startswith(OWN_PREFIX)]
     kinds = Counter(op.kind for op in Model(graphs).compute_ops())

@@ -73,7 +73,7 @@ class Verifier:
         return Baseline(self._source, self._worker, self._runtimes, self._samples)
 
     def rewrite(self, settings: Settings) -> tuple[Model, Journal, Verification]:
-        """Raises VerificationError for a wrong rewrite. One whose rounding the model magnifies is declined."""
+        """Raises VerificationError for a wrong rewrite. A right one that upsets the model is declined."""
         settings = replace(settings, gates=(*settings.gates, self._gate))
         while True:
             result, journal = rewrite(self._source, settings)
@@ -92,10 +92,11 @@ class Verifier:
         return RequantizationCheck(self.baseline, self._worker)
 
     def _gate(self, patch: Patch) -> None:
-        if not patch.exact and (self._vetoed or self._permitted is not None):
+        if self._vetoed:
             identity = _Identity.of(patch)
-            is_allowed = identity not in self._vetoed and (self._permitted is None or identity in self._permitted)
-            require(is_allowed, "the model magnifies its rounding beyond the tolerance")
+            is_permitted = patch.exact or self._permitted is None or identity in self._permitted
+            cause = "a runtime goes wrong on the model with it" if patch.exact else "the model magnifies its rounding"
+            require(is_permitted and identity not in self._vetoed, f"it is right by itself, but {cause}")
         if patch.requantizes:
             check = self._check(patch)
             require(check.status != "failed", f"run by itself: {check.detail}")
@@ -141,7 +142,7 @@ class Verifier:
             raise VerificationError(f"the model is off before any rewrite, on {failure.runtime}: {failure.detail}")
         guilty = patches[count - 1]
         alone = self._check(guilty) if guilty.results else failure
-        if guilty.exact or alone.status != "passed":
+        if alone.status != "passed":
             raise _wrong(guilty, patches, alone if alone.status == "failed" else failure)
         self._vetoed.add(_Identity.of(guilty))
         if len(self._vetoed) >= _SINGLE_VETOES:

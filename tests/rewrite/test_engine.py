@@ -5,9 +5,25 @@ import circlefuse
 from circlefuse.ir import Const, Model, TensorType
 from circlefuse.ir.build import build_graph
 from circlefuse.ir.check import structural_faults
-from circlefuse.ops import Abs, Activation, Add, Conv2D, Logistic, Mul, Neg, Relu, Reshape, Sub, Tanh, reshape
+from circlefuse.ops import (
+    Abs,
+    Activation,
+    Add,
+    Conv2D,
+    Logistic,
+    Mul,
+    Neg,
+    Relu,
+    Reshape,
+    Sub,
+    Tanh,
+    Transpose,
+    reshape,
+    vector,
+)
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.fusion.batch_norm import fold_affine
+from circlefuse.rules.layout.transposes import transpose_to_reshape
 from circlefuse.testing import applies, declines, model_of, randn, tensor
 
 
@@ -100,3 +116,10 @@ def test_max_rewrites_stops_early():
     for limit in range(4):
         result = circlefuse.optimize(model_of(y), max_rewrites=limit, verify=False)
         assert sum(isinstance(op, Relu) for op in result.model.ops()) == 3 - limit
+
+
+def test_no_rewrite_leads_litert_to_overwrite_a_tensor_that_is_still_needed():
+    shared = Add(Abs(tensor(1, 3, 4)), randn(4))
+    scaled = Abs(Mul(Transpose(shared, vector((1, 0, 2))), randn(4)))  # the transpose is really a reshape
+    declines(transpose_to_reshape, [scaled, Neg(shared)], because="overwrite")
+    applies(transpose_to_reshape, [Neg(shared), scaled])  # here the other reader runs first
