@@ -8,7 +8,7 @@ from rich.table import Table
 
 from circlefuse.report.interface import grid_of, type_of
 from circlefuse.report.terminal import plain, table
-from circlefuse.report.text import _before_and_after as before_and_after
+from circlefuse.report.text import before_and_after
 
 _Data = Mapping[str, Any]
 

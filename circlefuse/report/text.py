@@ -17,7 +17,7 @@ _WORDS = {"passed": "Verified", "failed": "Mismatch", "inconclusive": "Not verif
 
 
 def render_report(report: _Data) -> Iterator[RenderableType]:
-    yield _before_and_after(report["before"], report["after"])
+    yield before_and_after(report["before"], report["after"])
     yield ""
     if rules := Counter(rewrite["rule"] for rewrite in report["rewrites"]):
         yield plain("Applied " + ", ".join(f"{rule} ×{count}" for rule, count in rules.most_common()))
@@ -56,7 +56,7 @@ def _single_rewrites(checks: Sequence[_Data]) -> Iterator[RenderableType]:
             yield plain(f"{_WORDS[check['status']]}: {check['subject']}: {check['detail']}", _STYLES[check["status"]])
 
 
-def _before_and_after(before: _Data, after: _Data) -> Table:
+def before_and_after(before: _Data, after: _Data) -> Table:
     rows = table("", "before", "after", "change", numeric=3)
 
     def add(label: str, old: int, new: int, style: str = "") -> None:

@@ -119,7 +119,7 @@ class Verifier:
         return Verification(self._compare(self._source, ())).failure is None
 
     def _check_rewrites(self, result: Model, patches: Sequence[Patch], whole: tuple[Check, ...]) -> tuple[Check, ...]:
-        every = self._each or Verification(whole).status != "passed" or defined_ops(result)
+        every = self._each or Verification(whole).status != "passed" or bool(defined_ops(result))
         # Narrow weights need a tolerance so wide that a small mistake could hide in it.
         is_coarse = tolerance.rounding_of(self._source.ops()) != tolerance.FLOAT or any(p.requantizes for p in patches)
         every = every or (is_coarse and any((check.error or 0) > tolerance.FLOAT.limit for check in whole))
