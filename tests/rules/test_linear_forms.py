@@ -30,8 +30,6 @@ from circlefuse.rules.layout.dense import (
     absorb_transpose_after_dense,
     absorb_transpose_before_dense,
     conv_to_dense,
-    drop_reshape_after_dense,
-    drop_reshape_before_dense,
     fuse_parallel_dense,
     merge_linear_chain,
 )
@@ -96,14 +94,8 @@ def batched(x):
 # For each rule: where it applies, what it leaves, and whether quantized values stay as they are.
 CASES = {
     grouped_conv_to_depthwise: (grouped, [DepthwiseConv2D], False),
-    drop_unused_outputs: (lambda: channels(conv(tensor(1, 4, 4, 3), activation=RELU), 2, 5), [Conv2D], True),
+    drop_unused_outputs: (lambda: channels(conv(tensor(1, 4, 4, 3), 8, 3, activation=RELU), 2, 5), [Conv2D], True),
     crop_transposed_conv: (lambda: window(upsampling(), 1, 8), [TransposeConv], True),
-    drop_reshape_before_dense: (lambda: dense(reshape(tensor(2, 3, 3, 4), (2, 36))), [FullyConnected], True),
-    drop_reshape_after_dense: (
-        lambda: reshape(dense(reshape(tensor(2, 3, 8), (6, 8)), activation=RELU), (2, 3, 8)),
-        [FullyConnected],
-        True,
-    ),
     conv_to_dense: (lambda: reshape(conv(tensor(4, 3, 3, 3), 8, 3, padding=VALID), (4, 8)), [FullyConnected], False),
     absorb_transpose_before_dense: (
         lambda: dense(reshape(transpose(tensor(2, 3, 3, 3), 0, 3, 1, 2), (2, 27))),
@@ -118,7 +110,7 @@ CASES = {
     fuse_parallel_dense: (lambda: summed(Sub), [FullyConnected], False),
     merge_linear_chain: (lambda: dense(dense(tensor(6, 8), 16), 4, activation=RELU), [FullyConnected], False),
     absorb_transpose_before_matmul: (
-        lambda: BatchMatMul(transpose(tensor(2, 4, 4), 0, 2, 1), transpose(tensor(2, 4, 4), 0, 2, 1), adj_y=True),
+        lambda: BatchMatMul(transpose(tensor(2, 4, 4), 0, 2, 1), tensor(2, 4, 4), adj_y=True),
         [BatchMatMul],
         True,
     ),
@@ -144,7 +136,7 @@ NOT_FOR = {
     grouped_conv_to_depthwise: {"dynamic"},
     conv_to_dense: {"dynamic", "int8", "int16"},  # per-channel weights
     merge_linear_chain: {"dynamic"},
-    matmul_to_dense: {"int8"},  # `encode` gives the matrix a zero point
+    matmul_to_dense: {"int8", "int16"},  # the matrix is quantized as an activation is
     fold_scale_through_matmul: {"int8", "int16"},
 }
 
@@ -164,6 +156,8 @@ def test_each_rule_in_each_encoding(rule, encoding):
     if encoding in NOT_FOR.get(rule, ()):
         declines(rule, build(), encoding=encoding, requantize=True)
         return
+    if (rule, encoding) == (absorb_transpose_before_dense, "dynamic"):
+        leaving = [Reshape, *leaving]
     applies(rule, build(), leaving=leaving, encoding=encoding, requantize=not is_exact)
     if encoding in ("int8", "uint8") and not is_exact:
         declines(rule, build(), encoding=encoding, because="quantized values would change")
@@ -222,14 +216,8 @@ def test_verification_catches_a_crop_at_the_wrong_place(monkeypatch):
 def test_a_flatten_by_a_computed_shape_goes_with_its_arithmetic():
     x = tensor(-1, 3, 4)
     shape = ops.Concatenation((Slice(ops.ShapeOf(x), vector((0,)), vector((1,))), vector((12,))))
-    applies(drop_reshape_before_dense, dense(Reshape(x, shape).typed(TensorType((-1, 12)))), leaving=[FullyConnected])
-
-
-def test_reshapes_that_a_dense_layer_needs():
-    declines(drop_reshape_before_dense, dense(reshape(tensor(6, 8), (2, 3, 8)), keep_num_dims=True))
-    declines(drop_reshape_before_dense, dense(reshape(tensor(2, 2, 2, 2, 2), (2, 16))))
-    declines(drop_reshape_after_dense, reshape(dense(tensor(2, 3, 8)), (3, 2, 8)))
-    declines(drop_reshape_after_dense, reshape(dense(tensor(2, 8)), (4, 4)))
+    flat = Reshape(transpose(x, 0, 2, 1), shape).typed(TensorType((-1, 12)))
+    applies(absorb_transpose_before_dense, dense(flat), leaving=[FullyConnected])
 
 
 def test_convs_as_dense_layers():

@@ -63,7 +63,7 @@ def kinds(model):
     return [type(op) for op in model.compute_ops()]
 
 
-@pytest.mark.parametrize("second", permutations(range(3)))
+@pytest.mark.parametrize("second", list(permutations(range(3))))
 def test_two_transposes_compose(second):
     y = Neg(transpose(transpose(tensor(3, 3, 3), (1, 2, 0)), second))
     applies(merge_transposes, y, leaving=[Neg] if second == (2, 0, 1) else [Transpose, Neg])
@@ -182,7 +182,9 @@ def test_a_reshape_that_moves_axes_of_size_one_counts_as_a_transpose():
 def test_transposes_around_a_reshape(batch):
     flat = reshape(nchw(batch, 6, 5, 4), (batch, 4, 30))
     applies(remove_transposes, transpose(flat, (0, 2, 1)), leaving=[Reshape])
-    mixed = reshape(nchw(batch, 6, 5, 4), (batch, 24, 5))
+    merged = reshape(nchw(batch, 6, 5, 4), (batch, 24, 5))
+    assert kinds(applies(remove_transposes, transpose(merged, (0, 2, 1)))).count(Transpose) == 1
+    mixed = reshape(nchw(batch, 6, 5, 4), (batch, 8, 15))
     declines(remove_transposes, transpose(mixed, (0, 2, 1)))
 
 

@@ -23,8 +23,6 @@ FOLD: tuple[Rule, ...] = (
     padding.widen_conv_for_pad,
     dense.absorb_transpose_before_dense,
     dense.absorb_transpose_after_dense,
-    dense.drop_reshape_after_dense,
-    dense.drop_reshape_before_dense,
     dense.conv_to_dense,
     dense.fuse_parallel_dense,
     dense.merge_linear_chain,

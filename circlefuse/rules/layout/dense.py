@@ -1,4 +1,4 @@
-"""Dense layers. They read their input as rows whatever its shape, so they need few reshapes and transposes."""
+"""Dense layers: made from convolutions, merged with each other, and taking transposes into their weights."""
 
 import math
 from dataclasses import replace
@@ -14,23 +14,6 @@ from circlefuse.rules.layout.weights import sums_exactly, with_outputs
 from circlefuse.rules.views import parameters
 
 _PORTABLE_RANKS = range(2, 5)  # of a dense layer's input
-
-
-@rule(exact=True)
-def drop_reshape_before_dense(f: FullyConnected, m: Match) -> Value:
-    """dense(reshape(x))  ⇒  dense(x)"""
-    x = _unreshaped(f.x, m)
-    require(x is not f.x and f.type.rank == 2 and x.type.rank in _PORTABLE_RANKS)
-    return replace(f, x=x, keep_num_dims=False)
-
-
-@rule(exact=True)
-def drop_reshape_after_dense(op: Reshaping, m: Match) -> Value:
-    """reshape(dense(x))  ⇒  dense(x)
-
-    Where the result is a matrix, or has the leading axes of x or of what x was reshaped from.
-    """
-    return _giving(op, m.absorb(op.x, FullyConnected, activation=True), m)
 
 
 @rule
@@ -57,7 +40,10 @@ def absorb_transpose_before_dense(f: FullyConnected, m: Match) -> Value:
     depth = f.weights.type.shape[1]
     shape, permutation = _within_rows(transpose, transpose.type.shape, depth)
     columns = _order(shape, inverse(permutation))
-    x = transpose.x if transpose.x.type.rank in _PORTABLE_RANKS else reshape(transpose.x, (DYNAMIC, depth))
+    x = transpose.x
+    # XNNPACK quantizes a hybrid layer's input along its last axis, so there that must be a row.
+    if x.type.rank not in _PORTABLE_RANKS or (f.is_hybrid and x.type.shape[-1] != depth):
+        x = reshape(x, (DYNAMIC, depth))
     dense = replace(f, x=x, weights=constant(f.weights).rearranged(lambda w: w[:, columns]), keep_num_dims=False)
     m.exact = sums_exactly(f)
     return dense if f.type.rank == 2 else reshape(dense.typed(dense.type.with_quant(f.type.quant)), f.type.shape)
