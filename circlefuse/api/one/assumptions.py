@@ -117,7 +117,7 @@ def _checked(op: Op) -> Op:
 def _flags(op: Op, first: str, second: str) -> tuple[bool, bool]:
     stored = (op.wire or {}).get("custom_options")
     try:
-        options: Any = flexbuffers.Loads(bytes(stored.view() if isinstance(stored, Blob) else stored or b""))
+        options: Any = flexbuffers.Loads(bytes(stored.view()) if isinstance(stored, Blob) else b"")
         return bool(options[first]), bool(options[second])
     except Exception:  # the reader raises whatever the damage leads it to
         raise Decline("its options cannot be read") from None

@@ -11,12 +11,12 @@ from circlefuse import ops
 from circlefuse.api.one import parse_job, run_job
 from circlefuse.api.one.switches import O1, SWITCHES
 from circlefuse.errors import UsageError
-from circlefuse.ir import FLOAT32, INT8, INT32, Const, Decode, Opaque, Quantization, TensorType
+from circlefuse.ir import FLOAT32, INT8, INT32, Blob, Const, Decode, Opaque, Quantization, TensorType
 from circlefuse.ops import Add, Conv2D, Mul, Relu, Transpose, vector
 from circlefuse.rules import PIPELINE
 from circlefuse.testing import model_of, randn, tensor
 
-DOCS = Path(__file__).parent.parent / "docs" / "circle2circle.md"
+DOCS = Path(__file__).parents[2] / "docs" / "circle2circle.md"
 
 
 def conv(x=None):
@@ -130,7 +130,7 @@ def test_arithmetic_on_indices_that_is_no_guard_stays(run):
 
 def custom(code, operands, *shapes, **options):
     op = Opaque(tuple(operands), f"CUSTOM:{code}").typed(*(TensorType(shape, FLOAT32) for shape in shapes))
-    op.wire = {"custom_options": bytes(flexbuffers.Dumps(options))}
+    op.wire = {"custom_options": Blob(bytes(flexbuffers.Dumps(options)))}
     return op
 
 
