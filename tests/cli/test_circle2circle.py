@@ -130,7 +130,7 @@ def test_arithmetic_on_indices_that_is_no_guard_stays(run):
 
 def custom(code, operands, *shapes, **options):
     op = Opaque(tuple(operands), f"CUSTOM:{code}").typed(*(TensorType(shape, FLOAT32) for shape in shapes))
-    op.wire = {"custom_options": Blob(bytes(flexbuffers.Dumps(options)))}
+    op.wire = {"inputs": range(len(operands)), "custom_options": Blob(bytes(flexbuffers.Dumps(options)))}
     return op
 
 

@@ -270,6 +270,13 @@ def test_transposes_and_matmul_flags():
     declines(absorb_transpose_after_matmul, transpose(BatchMatMul(tensor(4, 4, 4), tensor(4, 4, 4)), 1, 0, 2))
 
 
+@pytest.mark.parametrize("encoding", ["float32", "int8"])
+def test_reshapes_around_attention_scores(encoding):
+    scores = ops.Softmax(BatchMatMul(batched(tensor(2, 3, 4, 4)), batched(tensor(2, 3, 4, 4))))
+    y = reshape(scores, (2, 3, 4, 4))
+    applies(drop_reshapes_around_matmul, y, leaving=[BatchMatMul, ops.Softmax], encoding=encoding)
+
+
 def test_reshapes_of_a_broadcast_product_stay():
     product = BatchMatMul(batched(tensor(2, 3, 4, 4)), reshape(tensor(16), (1, 4, 4)))
     declines(drop_reshapes_around_matmul, reshape(product, (2, 3, 4, 4)))

@@ -33,6 +33,7 @@ from circlefuse.rules.layout.regions import remove_transposes, remove_transposes
 from circlefuse.rules.layout.transposes import (
     fold_affine_through_transpose,
     fuse_activation_through_transpose,
+    merge_reshapes_across_transpose,
     merge_transposes,
     transpose_to_reshape,
 )
@@ -186,6 +187,24 @@ def test_transposes_around_a_reshape(batch):
     assert kinds(applies(remove_transposes, transpose(merged, (0, 2, 1)))).count(Transpose) == 1
     mixed = reshape(nchw(batch, 6, 5, 4), (batch, 8, 15))
     declines(remove_transposes, transpose(mixed, (0, 2, 1)))
+
+
+def split_heads(source, result):
+    return reshape(transpose(reshape(tensor(*source), (2, 4, 4, 4)), (0, 2, 1, 3)), result)
+
+
+@pytest.mark.parametrize("encoding", ["float32", "int8"])
+def test_reshapes_merge_across_a_transpose(encoding):
+    across = merge_reshapes_across_transpose
+    heads = reshape(transpose(reshape(tensor(1, 4, 16), (1, 4, 4, 4)), (0, 2, 1, 3)), (4, 4, 4))
+    applies(across, heads, leaving=[Reshape, Transpose], encoding=encoding)
+    applies(across, split_heads((2, 4, 4, 4), (8, 16)), leaving=[Transpose, Reshape], encoding=encoding)
+    declines(across, split_heads((2, 4, 16), (8, 4, 4)), encoding=encoding)
+
+
+def test_verification_catches_a_transpose_moved_into_merged_axes(monkeypatch):
+    monkeypatch.setattr(transposes, "reshaped_layout", lambda *_: (1, 0, 2))
+    catches(merge_reshapes_across_transpose, split_heads((2, 4, 16), (8, 4, 4)))
 
 
 def test_dynamic_sizes():

@@ -29,6 +29,7 @@ FOLD: tuple[Rule, ...] = (
     matmul.absorb_transpose_before_matmul,
     matmul.absorb_transpose_after_matmul,
     matmul.drop_reshapes_around_matmul,
+    transposes.merge_reshapes_across_transpose,
     matmul.matmul_to_dense,
     matmul.fold_scale_through_matmul,
 )

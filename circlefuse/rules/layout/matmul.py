@@ -12,15 +12,22 @@ from circlefuse.ops import (
     Linear,
     Mul,
     Reshaping,
+    Softmax,
     Transpose,
     reshape,
 )
 from circlefuse.rewrite import Match, rule
-from circlefuse.rules.layout.permutations import Permutation, carried, inverse, is_reshape, permuted, reshape_groups
-from circlefuse.rules.layout.weights import folded, sums_exactly
-from circlefuse.rules.views import AffineOp, affine, affine_chain
+from circlefuse.rules.layout.permutations import (
+    PORTABLE_RANK,
+    Permutation,
+    inverse,
+    is_reshape,
+    permuted,
+    reshaped_layout,
+)
+from circlefuse.rules.layout.weights import sums_exactly
+from circlefuse.rules.views import AffineOp, affine, affine_chain, folded
 
-_PORTABLE_RANK = 4
 _DEEPEST = 6
 
 
@@ -49,14 +56,19 @@ def absorb_transpose_after_matmul(op: Transpose, m: Match) -> Value:
 
 @rule(exact=True)
 def drop_reshapes_around_matmul(op: Reshaping, m: Match) -> Value:
-    """reshape(reshape(a)·reshape(b)), of the batch axes  ⇒  a·b"""
-    product = m.absorb(op.x, BatchMatMul)
+    """reshape(reshape(a)·reshape(b)), of the batch axes  ⇒  a·b
+
+    A SOFTMAX may come before the last reshape, as it does in an attention block.
+    """
+    softmax = m.peek(op.x, Softmax)
+    product = m.absorb(op.x if softmax is None else softmax.x, BatchMatMul)
     shape = op.type.shape
-    require(shape[-2:] == product.type.shape[-2:] and DYNAMIC not in shape[-2:] and len(shape) <= _PORTABLE_RANK)
+    require(shape[-2:] == product.type.shape[-2:] and DYNAMIC not in shape[-2:] and len(shape) <= PORTABLE_RANK)
     require(product.a.type.shape[:-2] == product.b.type.shape[:-2] and product.type.is_static)
     operands = [_in_shape(x, (*shape[:-2], *x.type.shape[-2:]), m) for x in (product.a, product.b)]
     require(m.seen_through)
-    return product.with_inputs(operands).typed(op.type)
+    result = product.with_inputs(operands).typed(product.type.with_shape(shape))
+    return result if softmax is None else m.absorb(op.x, Softmax).with_inputs([result])
 
 
 @rule(needs=BatchMatMul)
@@ -102,7 +114,7 @@ def _untransposed(value: Value, m: Match) -> Value:
     shape, swap = value.type.shape, _swap(value.type.rank)
     layout = inverse(transpose.permutation)
     if reshaping is not None:
-        layout = carried(layout, reshape_groups(transpose.type.shape, shape), len(shape))
+        layout = reshaped_layout(layout, transpose.type.shape, shape)
     require(is_reshape(permuted(shape, layout), permuted(inverse(layout), swap)))
     x = m.through(m.absorb(value, Reshaping).x if reshaping else value, Transpose).x
     return x if x.type.shape == permuted(shape, swap) else reshape(x, permuted(shape, swap))

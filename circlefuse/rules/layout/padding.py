@@ -7,9 +7,9 @@ import numpy as np
 
 from circlefuse.ir import DYNAMIC, Const, Quantization, Value, constant, require
 from circlefuse.ops import Conv2D, Convolution, MaxPool2D, Pad, Padded, Padding, PadV2, Pair, Window
-from circlefuse.ops.ranges import value_range
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.layout.weights import sums_exactly
+from circlefuse.rules.simplify.views import known_range
 from circlefuse.rules.views import parameters
 
 _NONE = (0, 0)
@@ -42,7 +42,7 @@ def pad_into_same(op: Convolution | MaxPool2D, m: Match) -> Value:
     batch, rows, columns, channels = pad.amounts
     require(batch == channels == _NONE and not op.is_padded)
     if isinstance(op, MaxPool2D):
-        require(_fill(pad) <= value_range(pad.x, m.graph)[0], f"the fill of {pad.name} could be a maximum")
+        require(_fill(pad) <= known_range(pad.x, m)[0], f"the fill of {pad.name} could be a maximum")
     else:
         require(_fill(pad) == 0, f"{pad.name} does not fill with zeros")
     same = replace(op, x=pad.x, padding=Padding.SAME)

@@ -12,6 +12,9 @@ Permutation: TypeAlias = Shape
 AxisGroups: TypeAlias = list[tuple[Shape, Shape]]
 """Runs of one tensor's axes, each with the run of another's that holds the same elements."""
 
+PORTABLE_RANK = 4
+"""Every runtime transposes and multiplies tensors of this many axes."""
+
 _Item = TypeVar("_Item")
 
 _UNKNOWN_SIZE = 2**61 - 1  # a prime that no product of real dimensions holds
@@ -101,6 +104,11 @@ def carried(permutation: Permutation, groups: AxisGroups, rank: int) -> Permutat
         if axis not in result:
             result.insert(axis, axis)
     return tuple(result)
+
+
+def reshaped_layout(permutation: Permutation, before: Shape, after: Shape) -> Permutation:
+    """The permutation that does to a reshaped tensor's elements what this one does before the reshape."""
+    return carried(permutation, reshape_groups(before, after), len(after))
 
 
 def _ones_first(shape: Shape) -> Permutation:

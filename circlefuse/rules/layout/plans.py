@@ -7,6 +7,7 @@ from circlefuse.ir import Const, Graph, Op, Tensor, TensorType, Value
 from circlefuse.ir.build import expressions
 from circlefuse.rules.layout.agnostic import Frame, data_operands, in_frame
 from circlefuse.rules.layout.permutations import (
+    PORTABLE_RANK,
     Permutation,
     at_rank,
     changes_nothing,
@@ -17,7 +18,6 @@ from circlefuse.rules.layout.permutations import (
     transposed,
 )
 
-_PORTABLE_RANK = 4  # every runtime transposes this many axes
 _RESHAPES_PER_TRANSPOSE = 8  # of the same time: a reshape is a block copy at worst
 
 
@@ -61,7 +61,7 @@ class Plan:
     def saving(self) -> tuple[int, int]:
         """In bytes moved, and in ops. Nothing, if it would take more ops or a transpose of an unusual rank."""
         old = [_cost(op.input_tensors[0].type, permutation) for op, permutation in self._transposes.items()]
-        highest_rank = max(_PORTABLE_RANK, *map(len, self._transposes.values()), 0)
+        highest_rank = max(PORTABLE_RANK, *map(len, self._transposes.values()), 0)
         new = []
         for base, permutation in set(self._needed_views()):
             type = self._held.get(base, base.type)

@@ -2,13 +2,22 @@
 
 from dataclasses import replace
 
-from circlefuse.ir import Decline, Op, Value, require
-from circlefuse.ops import Activation, Arithmetic, Clamp, Fusable, Linear, Pool, Transpose
+from circlefuse.ir import Const, Decline, Op, Value, require
+from circlefuse.ops import Activation, Arithmetic, Clamp, Fusable, Linear, Pool, Reshaping, Transpose, reshape
 from circlefuse.ops.ranges import effective_activation
 from circlefuse.rewrite import Match, rule
-from circlefuse.rules.layout.permutations import Permutation, inverse, is_reshape, permutation_of, permuted, transposed
-from circlefuse.rules.layout.weights import clamped, folded
-from circlefuse.rules.views import Affine, affine, identity, split_constant
+from circlefuse.rules.layout.permutations import (
+    PORTABLE_RANK,
+    Permutation,
+    inverse,
+    is_reshape,
+    permutation_of,
+    permuted,
+    reshaped_layout,
+    transposed,
+)
+from circlefuse.rules.layout.weights import clamped
+from circlefuse.rules.views import Affine, affine, folded, identity, split_constant
 
 _LONGEST_CHAIN = 8
 
@@ -25,6 +34,27 @@ def transpose_to_reshape(op: Transpose, m: Match) -> Value:
     """transpose(x), moving only axes of size 1  ⇒  reshape(x)"""
     require(is_reshape(op.x.type.shape, op.permutation))
     return transposed(op.x, op.permutation)
+
+
+@rule(exact=True)
+def merge_reshapes_across_transpose(op: Reshaping, m: Match) -> Value:
+    """reshape(transpose(reshape(x)))  ⇒  transpose(reshape(x)), or reshape(transpose(x))
+
+    Where the transpose keeps together the axes that one of the reshapes merges or splits.
+    """
+    transpose = m.peek(op.x, Transpose)
+    require(transpose and m.peek(transpose.x, Reshaping))
+    transpose = m.absorb(op.x, Transpose)
+    x, permutation = m.through(transpose.x, Reshaping).x, transpose.permutation
+    require(all(isinstance(value, Const | None) for step in (op, *m.seen_through) for value in step.inputs[1:]))
+    shape, highest_rank = op.type.shape, max(PORTABLE_RANK, len(permutation))
+    try:
+        require(len(shape) <= highest_rank)
+        layout = reshaped_layout(inverse(permutation), transpose.type.shape, shape)
+        return transposed(reshape(x, permuted(shape, layout)), inverse(layout))
+    except Decline:
+        require(x.type.rank <= highest_rank)
+        return reshape(transposed(x, reshaped_layout(permutation, transpose.x.type.shape, x.type.shape)), shape)
 
 
 @rule(activation=True)

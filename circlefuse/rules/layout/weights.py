@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from circlefuse.ir import Array, Const, TensorType, Value, constant
+from circlefuse.ir import Array, TensorType, Value, constant
 from circlefuse.ops import Activation, BatchMatMul, Linear, TransposeConv, clamp
-from circlefuse.rules.views import Affine, parameters
 
 
 def sums_exactly(f: Linear | BatchMatMul) -> bool:
@@ -18,11 +17,6 @@ def with_outputs(f: Linear, select: Callable[[Array], Array]) -> Linear:
     weights = constant(f.weights).rearranged(select)
     bias = None if f.bias is None else constant(f.bias).rearranged(lambda array: select(array.ravel()))
     return replace(f, weights=weights, bias=bias)
-
-
-def folded(f: Linear, chain: Affine) -> Linear:
-    w, b = parameters(f)
-    return replace(f, weights=w.scaled(chain.scale, f.out_axis), bias=Const(b * chain.scale + chain.shift))
 
 
 def clamped(f: Linear, activation: Activation, type: TensorType) -> Value:
