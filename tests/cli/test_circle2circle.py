@@ -163,11 +163,8 @@ def tensorflow_ops():
 @pytest.mark.parametrize("index", range(6))
 def test_tensorflow_ops_become_builtin_ops(index, run):
     switch, subject, reference = tensorflow_ops()[index]
-    model, _ = run(f"--{switch}", subject)
-    wanted = model_of(reference)
-    for ours, theirs in zip(model.graphs[0].outputs, wanted.graphs[0].outputs, strict=True):
-        theirs.name = ours.name
-    assert circlefuse.compare(wanted.copy(), model).status == "passed"
+    model, _ = run(f"--{switch}", ops.Neg(subject))
+    assert circlefuse.compare(model_of(ops.Neg(reference)), model).status == "passed"
 
 
 def test_a_custom_op_whose_options_are_missing_stays(run):

@@ -40,6 +40,7 @@ from circlefuse.rules.layout.matmul import (
     fold_scale_through_matmul,
     matmul_to_dense,
 )
+from circlefuse.rules.layout.space_to_depth import fuse_space_to_depth
 from circlefuse.testing import ENCODINGS, applies, catches, declines, randn, reseed, tensor
 
 RELU, VALID, SAME = Activation.RELU, Padding.VALID, Padding.SAME
@@ -87,6 +88,17 @@ def attention(scale):
     return Mul(BatchMatMul(tensor(1, 2, 4, 4), query), scale)
 
 
+def focus(phases=((0, 0), (1, 0), (0, 1), (1, 1)), block=(2, 2), size=12, kernel=3, **options):
+    x = tensor(1, size, size, 2)
+
+    def every(x, axis, first):
+        begin, step = ([0] * 4, [1] * 4)
+        begin[axis], step[axis] = first, block[axis - 1]
+        return ops.StridedSlice(x, vector(begin), vector((0,) * 4), vector(step), end_mask=15)
+
+    return conv(ops.Concatenation(tuple(every(every(x, 1, i), 2, j) for i, j in phases), 3), 8, kernel, **options)
+
+
 def batched(x):
     return reshape(x, (6, 4, 4))
 
@@ -96,6 +108,7 @@ CASES = {
     grouped_conv_to_depthwise: (grouped, [DepthwiseConv2D], False),
     drop_unused_outputs: (lambda: channels(conv(tensor(1, 4, 4, 3), 8, 3, activation=RELU), 2, 5), [Conv2D], True),
     crop_transposed_conv: (lambda: window(upsampling(), 1, 8), [TransposeConv], True),
+    fuse_space_to_depth: (focus, [Conv2D], True),
     conv_to_dense: (lambda: reshape(conv(tensor(4, 3, 3, 3), 8, 3, padding=VALID), (4, 8)), [FullyConnected], False),
     absorb_transpose_before_dense: (
         lambda: dense(reshape(transpose(tensor(2, 3, 3, 3), 0, 3, 1, 2), (2, 27))),
@@ -181,6 +194,21 @@ def test_a_conv_is_depthwise_only_with_one_channel_per_group():
     applies(grouped_conv_to_depthwise, grouped(multiplier=1), leaving=[DepthwiseConv2D])
     declines(grouped_conv_to_depthwise, grouped(per_group=2))
     declines(grouped_conv_to_depthwise, conv(tensor(1, 4, 4, 1)))
+
+
+@given(st.permutations([(i, j) for i in range(2) for j in range(3)]), st.integers(1, 3), st.integers(1, 2))
+@settings(derandomize=True, deadline=None, max_examples=8)
+def test_a_space_to_depth_in_any_order(phases, kernel, stride):
+    reseed()
+    y = focus(phases, (2, 3), kernel=kernel, stride=(stride, stride), padding=VALID)
+    applies(fuse_space_to_depth, y, leaving=[Conv2D])
+
+
+def test_slices_that_a_conv_cannot_take():
+    declines(fuse_space_to_depth, focus(phases=((0, 0), (1, 0), (0, 1), (0, 1))))
+    declines(fuse_space_to_depth, focus(phases=((0, 0), (1, 1))))
+    declines(fuse_space_to_depth, focus(dilation=(2, 2)))
+    declines(fuse_space_to_depth, focus(kernel=2), because="other windows")
 
 
 def test_unused_outputs():

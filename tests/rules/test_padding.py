@@ -118,6 +118,9 @@ def test_what_same_padding_cannot_do():
 def test_a_max_pool_takes_padding_that_never_wins():
     applies(pad_into_same, MaxPool2D(pad(Relu(image()), (1, 1)), (3, 3)), leaving=[Relu, MaxPool2D])
     applies(pad_into_same, MaxPool2D(pad(image(), (1, 1), fill=-np.inf), (3, 3)), leaving=[MaxPool2D])
+    clamped = conv(image(), activation=Activation.RELU)
+    for encoding in ("float16", "int8"):
+        applies(pad_into_same, MaxPool2D(pad(clamped, (1, 1)), (3, 3)), leaving=[Conv2D, MaxPool2D], encoding=encoding)
     declines(pad_into_same, MaxPool2D(pad(image(), (1, 1)), (3, 3)), because="could be a maximum")
 
 

@@ -64,7 +64,7 @@ SWITCHES: dict[str, Switch] = {
     **_rules("merge_affine merge_reciprocal", "fuse_mul_with_div"),
     **_rules("merge_reductions", "fuse_mean_with_mean"),
     **_rules("crop_transposed_conv drop_unused_outputs", "fuse_slice_with_tconv"),
-    **_rules("fuse_instance_norm", "fuse_instnorm"),
+    **_rules("fuse_instance_norm merge_reshapes", "fuse_instnorm"),
     **_rules("fuse_rms_norm", "fuse_rmsnorm"),
     **_rules("fold_affine_into_norm", "fuse_mul_with_rmsnorm"),
     **_rules("fuse_rope", "fuse_rope"),

@@ -1,7 +1,7 @@
 """Transposes, padding, and the forms of linear ops."""
 
 from circlefuse.rewrite import Rule
-from circlefuse.rules.layout import convolutions, dense, dilation, matmul, padding, regions, transposes
+from circlefuse.rules.layout import convolutions, dense, dilation, matmul, padding, regions, space_to_depth, transposes
 
 SIMPLIFY: tuple[Rule, ...] = (
     transposes.merge_transposes,
@@ -21,6 +21,7 @@ FOLD: tuple[Rule, ...] = (
     transposes.fold_affine_through_transpose,
     transposes.fuse_activation_through_transpose,
     padding.widen_conv_for_pad,
+    space_to_depth.fuse_space_to_depth,
     dense.absorb_transpose_before_dense,
     dense.absorb_transpose_after_dense,
     dense.conv_to_dense,

@@ -35,7 +35,7 @@ def drop_unused_outputs(op: Slice | StridedSlice, m: Match) -> Value:
     f = m.absorb(op.x, Linear, activation=True)
     require(isinstance(f, FullyConnected | TransposeConv) or (isinstance(f, Conv2D) and f.groups == 1))
     *others, channels = _spans(op)
-    require(all(map(_is_whole, others, op.x.type.shape)) and op.type.shape[-1] > 0)
+    require(all(map(is_whole, others, op.x.type.shape)) and op.type.shape[-1] > 0)
     m.exact = sums_exactly(f)
     narrow = with_outputs(f, lambda array: array[channels])
     if isinstance(narrow, TransposeConv):
@@ -53,7 +53,7 @@ def crop_transposed_conv(op: Slice | StridedSlice, m: Match) -> Value:
     conv = m.absorb(op.x, TransposeConv, activation=True)
     batch, rows, columns, channels = _spans(op)
     require(conv.type.is_static and conv.x.type.is_static and 0 not in op.type.shape)
-    require(_is_whole(batch, conv.type.shape[0]) and _is_whole(channels, conv.out_channels))
+    require(is_whole(batch, conv.type.shape[0]) and is_whole(channels, conv.out_channels))
     for padding in Padding:
         if _crops(conv, 1, rows, padding) and _crops(conv, 2, columns, padding):
             m.exact = sums_exactly(conv)
@@ -68,7 +68,7 @@ def _spans(op: Slice | StridedSlice) -> list[slice]:
     return spans
 
 
-def _is_whole(span: slice, size: int) -> bool:
+def is_whole(span: slice, size: int) -> bool:
     if size == DYNAMIC:
         return not span.start and span.stop is None and span.step in (None, 1)
     return range(size)[span] == range(size)
