@@ -88,8 +88,8 @@ def attention(scale):
     return Mul(BatchMatMul(tensor(1, 2, 4, 4), query), scale)
 
 
-def focus(phases=((0, 0), (1, 0), (0, 1), (1, 1)), block=(2, 2), size=12, kernel=3, **options):
-    x = tensor(1, size, size, 2)
+def focus(phases=((0, 0), (1, 0), (0, 1), (1, 1)), block=(2, 2), quant=None, kernel=3, **options):
+    x = tensor(1, 12, 12, 2, dtype=INT8, quant=quant) if quant else tensor(1, 12, 12, 2)
 
     def every(x, axis, first):
         begin, step = ([0] * 4, [1] * 4)
@@ -148,6 +148,7 @@ ON_PRODUCTS = (absorb_transpose_before_matmul, absorb_transpose_after_matmul, dr
 NOT_FOR = {
     grouped_conv_to_depthwise: {"dynamic"},
     conv_to_dense: {"dynamic", "int8", "int16"},  # per-channel weights
+    fuse_space_to_depth: {"int8", "uint8", "int16"},  # the parts are requantized before they are joined
     merge_linear_chain: {"dynamic"},
     matmul_to_dense: {"int8", "int16"},  # the matrix is quantized as an activation is
     fold_scale_through_matmul: {"int8", "int16"},
@@ -202,6 +203,11 @@ def test_a_space_to_depth_in_any_order(phases, kernel, stride):
     reseed()
     y = focus(phases, (2, 3), kernel=kernel, stride=(stride, stride), padding=VALID)
     applies(fuse_space_to_depth, y, leaving=[Conv2D])
+
+
+def test_a_space_to_depth_on_one_grid_is_exact():
+    y = focus(quant=Quantization.of(0.02, 3))
+    applies(fuse_space_to_depth, y.typed(TensorType(y.type.shape, INT8, Quantization.of(0.3))), leaving=[Conv2D])
 
 
 def test_slices_that_a_conv_cannot_take():
