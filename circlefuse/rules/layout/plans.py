@@ -1,6 +1,7 @@
 """What it takes to run some ops in another layout: which transposes go, and which must come."""
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 from circlefuse.ir import Const, Graph, Op, Tensor, TensorType, Value
@@ -58,6 +59,7 @@ class Plan:
                 else:
                     self._views[tensor] = self._view(op.input_tensors[0]).then(self._transposes[op])
 
+    @cached_property
     def saving(self) -> tuple[int, int]:
         """In bytes moved, and in ops. Nothing, if it would take more ops or a transpose of an unusual rank."""
         old = [_cost(op.input_tensors[0].type, permutation) for op, permutation in self._transposes.items()]

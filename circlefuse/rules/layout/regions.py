@@ -12,7 +12,7 @@ from circlefuse.rules.layout.agnostic import Frame, data_operands, frame_of, rou
 from circlefuse.rules.layout.permutations import Permutation, changes_nothing, inverse, permutation_of
 from circlefuse.rules.layout.plans import Plan
 
-_NEARBY_STEPS = 48
+_NEARBY_STEPS = 24
 
 
 @rule(exact=True)
@@ -43,10 +43,12 @@ def _best_plan(root: Op, graph: Graph, with_sums: bool) -> Plan:
         raise Decline
     sides = (root.outputs[0], inverse(permutation)), (root.input_tensors[0], permutation)
     regions = [_Region(graph, root, tensor, layout, with_sums) for tensor, layout in sides]
-    for grow in (_Region.grow_nearby, _Region.grow_fully):
-        for region in filter(grow, regions):
-            if plan := region.best_plan():
-                return plan
+    for region in regions:
+        if plan := region.nearby_plan():
+            return plan
+    for region in regions:
+        if plan := region.whole_plan():
+            return plan
     raise Decline
 
 
@@ -65,32 +67,35 @@ class _Region:
         self._has_earlier_root = False
         self._reach(tensor, layout)
 
-    def grow_nearby(self) -> bool:
-        """Returns whether there is anything to plan for."""
-        for _ in range(_NEARBY_STEPS):
-            if not self._pending:
+    def nearby_plan(self) -> Plan | None:
+        """Look twice as far for as long as that gains more."""
+        best, steps = None, _NEARBY_STEPS
+        while self._pending:
+            for _ in range(steps):
+                if self._pending:
+                    self._step()
+            plan = self._plan()
+            if plan is None or (best is not None and plan.saving <= best.saving):
                 break
-            self._step()
-        return bool(self._members)
+            best, steps = plan, 2 * steps
+        return best
 
-    def grow_fully(self) -> bool:
+    def whole_plan(self) -> Plan | None:
         """Only the first of a region's transposes walks all of it, which keeps the total time linear."""
         if not self._pending:
-            return False
+            return None
         while self._pending and not self._has_earlier_root:
             self._step()
-        return not self._has_earlier_root
+        return None if self._has_earlier_root else self._plan()
 
-    def best_plan(self) -> Plan | None:
+    def _plan(self) -> Plan | None:
         """The whole region may gain less than a part of it does. Of equal plans, the smallest is best."""
-        if self._with_sums and not any(map(rounds_by_layout, self._members)):
+        if not self._members or (self._with_sums and not any(map(rounds_by_layout, self._members))):
             return None
-        best, most = None, (0, 0)
-        for part in sorted(dict.fromkeys(filter(None, self._parts())), key=len):
-            plan = Plan(self._graph, {op: self._members[op] for op in part}, self._transposes)
-            if (saving := plan.saving()) > most:
-                best, most = plan, saving
-        return best
+        parts = sorted(dict.fromkeys(filter(None, self._parts())), key=len)
+        plans = (Plan(self._graph, {op: self._members[op] for op in part}, self._transposes) for part in parts)
+        best = max(plans, key=lambda plan: plan.saving)
+        return best if best.saving > (0, 0) else None
 
     def _reach(self, tensor: Tensor, layout: Permutation) -> None:
         if tensor in self._reached or isinstance(tensor, Const) or tensor.type.rank != len(layout):
