@@ -44,16 +44,18 @@ def _require_bounded(graphs: Sequence[Graph], calls: _Calls) -> None:
 
 def _doubt_stale_inputs(graphs: Sequence[Graph], calls: _Calls) -> None:
     """Kernels resize a callee's inputs to what they are given, so a stored shape holds only if that fits it."""
+    doubted: set[Tensor] = set()  # in a damaged file an op may write an input, and so give it a rank again
     while True:
         stale = {
             port: graph
             for sites in calls
             for op, _ in sites
             for graph, port, argument in _arguments(op, graphs)
-            if not _fits(argument, port)
+            if port not in doubted and not _fits(argument, port)
         }
         if not stale:
             return
+        doubted.update(stale)
         for port in stale:
             port.type = port.type._replace(shape=(), ranked=False)
         for graph in dict.fromkeys(stale.values()):

@@ -9,13 +9,16 @@ from typing import Any
 from circlefuse import ops
 from circlefuse.formats.dialect import CIRCLE, TFLITE, Dialect
 from circlefuse.formats.wire import Union
-from circlefuse.ir import DType, Op, Tensor, Wire
+from circlefuse.ir import INT32, INT64, DType, Op, Tensor, Wire
 
 _PAIRS = {
     "stride": ("stride_h", "stride_w"),
     "dilation": ("dilation_h_factor", "dilation_w_factor"),
     "kernel": ("filter_height", "filter_width"),
 }
+_INDICES = frozenset([
+    "axis", "begin", "block_shape", "crops", "end", "multiples", "output_shape", "paddings", "perm", "size", "sizes", "strides",
+])  # fmt: skip
 _RENAMED = {"activation": "fused_activation_function"}
 _DERIVED = ("depth_multiplier", "values_count")  # records compute these from their operands
 
@@ -45,6 +48,8 @@ def options_of(op: Op) -> Union | None:
     """The options table of an op that a rule has made."""
     if op.options_table is None:
         return None
+    if isinstance(op, ops.Reshape) and op.shape is not None and not op.new_shape:
+        return None  # Intel's NPU plugin takes a table without a shape to mean a scalar
     names = (*op.option_names, *[name for name in _DERIVED if hasattr(op, name)])
     return _options_table(op.options_table, tuple([(name, getattr(op, name)) for name in names]))
 
@@ -72,7 +77,15 @@ def _operands(cls: type[Op], inputs: Sequence[Tensor | None]) -> tuple[Tensor | 
     operands = tuple(inputs) + (None,) * missing
     if missing < 0 or (None in operands and any(operands[index] is None for index in _required(cls.kind))):
         return None
+    for index in _index_operands(cls.kind):
+        if (operand := operands[index]) is not None and operand.type.dtype not in (INT32, INT64):
+            return None
     return operands
+
+
+@cache
+def _index_operands(kind: str) -> list[int]:
+    return [index for index, name in enumerate(_TYPED[kind].operand_names) if name in _INDICES]
 
 
 @cache

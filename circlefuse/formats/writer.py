@@ -27,7 +27,7 @@ _TABLE_BYTES = 256  # a generous guess at what a tensor or op takes, to tell whe
 @collector_paused()
 def write_model(model: Model, format: Format | None = None) -> Pieces:
     """Serialize the model, in its own format unless another is given."""
-    format = format or model.format
+    format = format or default_format(model)
     if model.frozen is not None:
         if model.source is None or format != model.format:
             raise ConversionError(f"the model can only be copied, since {model.frozen}")
@@ -39,6 +39,12 @@ def write_model(model: Model, format: Format | None = None) -> Pieces:
     if model.tail is not None:
         pieces.append(moved_tail(model.tail, size_of(pieces)))
     return pieces
+
+
+def default_format(model: Model) -> Format:
+    """A model's own format, unless rules have given it ops that only Circle has."""
+    made = (op for op in model.ops() if op.wire is None)
+    return "circle" if any(op.has_definition and not op.kind.startswith("CUSTOM:") for op in made) else model.format
 
 
 def size_of(pieces: Iterable[bytes | Blob]) -> int:

@@ -69,6 +69,8 @@ def _type_faults(graph: Graph) -> Iterator[str]:
 
 
 def _result_fault(op: Op) -> str | None:
+    if not (op.is_cleared or all(tensor.type.ranked for tensor in op.input_tensors)):
+        return None
     try:
         inferred = op.infer_all()
     except Decline:

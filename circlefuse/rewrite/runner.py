@@ -10,10 +10,11 @@ import numpy as np
 from circlefuse.collector import collector_paused
 from circlefuse.errors import CirclefuseError, RuleError
 from circlefuse.ir import Decline, Decode, Graph, Model, Op, Value
-from circlefuse.ops import Activation, Clamp, activation_of
+from circlefuse.ops import Activation, Clamp, Reshaping, activation_of
 from circlefuse.ops.composite import OWN_PREFIX
 from circlefuse.ops.shapes import sharpen_types
 from circlefuse.rewrite.activations import with_activation, without_activation
+from circlefuse.rewrite.aliasing import require_no_overwriting
 from circlefuse.rewrite.buffers import equal_buffers, is_worthwhile
 from circlefuse.rewrite.gates import Gate, RoundingGate, SizeGate, require_gain, require_sound_quantization
 from circlefuse.rewrite.journal import Declined, Journal
@@ -26,6 +27,8 @@ from circlefuse.rewrite.target import Target
 
 DEAD_CODE = "remove_dead_code"
 """Stands for the rule in the journal. The engine always does this first."""
+
+_RESHAPES = frozenset(Reshaping.__subclasses__())
 
 
 @dataclass(frozen=True)
@@ -175,6 +178,8 @@ class _Runner:
         patch = make_patch(rule.name, self._index, len(self._journal.patches), m, results)
         require_sound_quantization(patch)
         settings.judge(patch, settings.target)
+        if not _RESHAPES.isdisjoint((*self._census, *map(type, patch.new))):
+            require_no_overwriting(patch, self._graph)
         self._size_gate(patch)
         self._rounding_gate(patch)
         for gate in settings.gates:
