@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 import circlefuse
-from circlefuse import ConversionError, UsageError, VerificationError
+from circlefuse import UsageError, VerificationError
 from circlefuse.api import converting
 from circlefuse.ir import FLOAT16, FLOAT32, INT8, Const
+from circlefuse.verify import framework
+from circlefuse.verify.worker import RunError, Worker
 
 HERE = Path(__file__).parent
 CONVNET = HERE.parent.parent / "testdata" / "convnet.tflite"
@@ -56,14 +58,14 @@ def test_the_command_converts_fuses_and_checks_quietly(cli, models, tmp_path):
 
 
 @with_tensorflow
-@pytest.mark.parametrize(("precision", "stored"), [("float16", FLOAT16), ("dynamic", INT8), ("int8", INT8)])
-def test_what_quantization_loses_is_measured(models, precision, stored):
+@pytest.mark.parametrize("precision", ["dynamic", "int8"])
+def test_what_quantization_loses_is_measured(models, precision):
     images = np.random.default_rng(1).standard_normal((16, 12, 12, 3))
     result = circlefuse.optimize(models / "convnet.keras", precision=precision, inputs={"image": images})
     checks = against_framework(result)
     assert {check.status for check in result.verification.model} == {"passed"}
     assert checks["the float32 conversion against Keras"].error < 1e-5 < checks["the result against Keras"].error < 0.1
-    assert stored in stored_types(result.model)
+    assert INT8 in stored_types(result.model)
     assert any(op.type.quant for op in result.model.compute_ops()) == (precision == "int8")
     assert result.model.graphs[0].inputs[0].type.dtype is FLOAT32
     assert "tensorflow" not in sys.modules
@@ -98,8 +100,9 @@ def test_several_inputs_go_by_name_and_a_wrong_result_is_caught(models, tmp_path
 
 
 @with_tensorflow
-def test_a_recurrent_model_gets_a_fixed_batch(models):
-    result = circlefuse.optimize(models / "lstm.keras")
+def test_a_recurrent_model_gets_a_fixed_batch_and_float16_weights(models):
+    result = circlefuse.optimize(models / "lstm.keras", precision="float16")
+    assert FLOAT16 in stored_types(result.model)
     assert against_framework(result)["the result against Keras"].status == "passed"
     assert result.model.graphs[0].inputs[0].type.shape == (1, 5, 4)
     assert any("batch size was set to 1" in note for note in result.notes)
@@ -113,16 +116,13 @@ def test_a_saved_model_keeps_its_signatures_and_its_state(models):
 
 
 @with_tensorflow
-def test_code_in_a_keras_file_is_not_run(models):
-    with pytest.raises(ConversionError, match="needs Python code"):
-        circlefuse.optimize(models / "lambda.keras")
-    assert not (models / "ran").exists()
-
-
-@with_tensorflow
-def test_ops_that_tflite_lacks_are_named(models):
-    with pytest.raises(ConversionError, match=r"TFLite has no builtin op for MatrixDeterminant$"):
-        circlefuse.optimize(models / "determinant")
+def test_code_in_a_keras_file_is_not_run_and_missing_ops_are_named(models):
+    with Worker(300) as worker:  # one for both, since TensorFlow is slow to start
+        with pytest.raises(RunError, match="needs Python code"):
+            worker.call(framework.export_keras, str(models / "lambda.keras"), str(models / "exported"))
+        assert not (models / "ran").exists()
+        with pytest.raises(RunError, match=r"^TFLite has no builtin op for MatrixDeterminant$"):
+            worker.call(framework.convert, str(models / "determinant"), "float32")
 
 
 def test_without_tensorflow_the_install_command_is_given(keras_file, monkeypatch):
