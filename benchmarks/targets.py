@@ -191,7 +191,7 @@ def sweep(bench: Bench, folder: Path, targets: Sequence[str], with_peer: bool) -
 
 
 def _is_quantized(model: Model) -> bool:
-    return any(type.quant for op in model.compute_ops() for type in op.types)
+    return any(tensor.type.quant for op in model.compute_ops() for tensor in op.outputs)
 
 
 def _summary(target: str, tool: str, changes: dict[str, Change]) -> str:

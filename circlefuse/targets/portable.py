@@ -11,10 +11,11 @@ from circlefuse.targets.work import precision_of, result_types
 _DISPATCH = 64
 _MULTIPLY_ACCUMULATES_PER_ELEMENT = 8
 _SLOWNESS = {"DIV": 1.125, "POW": 4}
+_SLOWNESS_WITH_A_VECTOR = 1.25
 _SLOWNESS_OFF_XNNPACK = 8  # LiteRT's default delegate lacks these quantized functions, and the builtin ones are slow
 
-# They add ops, and what they save depends on the runtime.
-_SKIPPED = frozenset(["compute_in_float", "hoist_stride"])
+# These add ops, or ops that some delegates lack, for a saving that depends on the runtime.
+_SKIPPED = frozenset(["compute_in_float", "hoist_stride", "merge_sibling_convs"])
 
 
 def _generic_cost(op: Op) -> float:
@@ -22,11 +23,17 @@ def _generic_cost(op: Op) -> float:
     if isinstance(op, ops.Reshape):
         return _DISPATCH + written // 4  # a block copy at worst
     read = sum(value.type.size for value in set(op.inputs) if value is not None and not isinstance(value, Const))
-    if isinstance(op, ops.Conv2D) and op.groups > 1:
-        read *= 2  # builtin kernels first gather each group's channels
     if isinstance(op, ops.Linear | ops.BatchMatMul):
-        return _DISPATCH + read + written + op.multiply_accumulates // _MULTIPLY_ACCUMULATES_PER_ELEMENT
+        products = op.multiply_accumulates // _MULTIPLY_ACCUMULATES_PER_ELEMENT
+        return _DISPATCH + (read + written) * _passes(op) + products
     return (_DISPATCH + read + written) * _slowness(op)
+
+
+def _passes(op: Op) -> int:
+    if isinstance(op, ops.Conv2D) and op.groups > 1:
+        return 3  # builtin kernels gather each group's channels, and scatter its results
+    # It takes as long as two ops with a scalar, which run straight through memory.
+    return 2 if isinstance(op, ops.DepthwiseConv2D) and op.kernel == (1, 1) else 1
 
 
 def _slowness(op: Op) -> float:
@@ -34,7 +41,8 @@ def _slowness(op: Op) -> float:
     is_function = isinstance(op, ops.Unary | ops.Binary) and not isinstance(op, ops.Conversion | ops.Clamp)
     if is_function and precision_of(op) in ("int8", "uint8") and XNNPACK.why_fallback(op):
         return _SLOWNESS_OFF_XNNPACK
-    return _SLOWNESS.get(op.kind, 1)
+    has_vector = isinstance(op, ops.Arithmetic) and any(isinstance(c, Const) and c.type.size > 1 for c in op.inputs)
+    return _SLOWNESS.get(op.kind, 1) * (_SLOWNESS_WITH_A_VECTOR if has_vector else 1)
 
 
 def _circle_kernels(op: Op) -> str | None:

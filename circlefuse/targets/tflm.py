@@ -19,9 +19,9 @@ _UNMEASURED = frozenset(
     """.split()  # noqa: SIM905
 )
 
-# The host that the table comes from is as quick in float as in integers. A microcontroller has
-# vector instructions for integers at best, and a float tensor takes four times the arena.
-_FLOAT_HANDICAP = 8
+# The host that the table comes from is as quick in float as in integers. A microcontroller may
+# have no floating-point unit at all, and a float tensor takes four times the arena.
+_FLOAT_HANDICAP = 32
 
 
 def has_floats(op: Op) -> bool:

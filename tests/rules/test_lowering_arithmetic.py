@@ -28,7 +28,6 @@ from circlefuse.ops import (
     vector,
 )
 from circlefuse.rewrite import Match, rule
-from circlefuse.rules import PIPELINE
 from circlefuse.rules.lowering.reordering import conv_before_resize, pool_before_conv
 from circlefuse.rules.lowering.siblings import merge_concatenated_convs, merge_sibling_convs
 from circlefuse.rules.lowering.subsampling import hoist_stride
@@ -52,12 +51,17 @@ def image(size=8, channels=16):
     [
         lambda y: AveragePool2D(y, (2, 2), (2, 2), activation=RELU),
         lambda y: AveragePool2D(y, (3, 3), (2, 2), Padding.SAME),
-        lambda y: Mean(y, vector((1, 2)), keep_dims=True),
     ],
 )
 def test_an_average_moves_before_a_pointwise_conv(average, encoding):
     y = average(conv(image(), 32))
     applies(pool_before_conv, y, leaving=[type(y), Conv2D], encoding=encoding, requantize=True)
+
+
+def test_a_mean_moves_unless_it_has_a_finer_grid_than_its_input():
+    y = Mean(conv(image(), 32), vector((1, 2)), keep_dims=True)
+    applies(pool_before_conv, y, leaving=[Mean, Conv2D])
+    declines(pool_before_conv, y, encoding="int8", requantize=True, because="another grid")
 
 
 @pytest.mark.parametrize(
@@ -161,6 +165,7 @@ def test_the_kept_pixels_are_the_same_in_any_geometry(size, kernel, dilation, ow
         lambda y: [conv(y, 8, stride=(2, 2)), Logistic(y)],
         lambda y: conv(Mul(y, randn(8, 8, 1)), 8, stride=(2, 2)),
         lambda y: conv(Mul(y, tensor(1, 1, 8, 16)), 8, stride=(2, 2)),
+        lambda y: conv(Mul(conv(y, 8), tensor(1, 8, 8)), 8, stride=(2, 2)),
     ],
 )
 def test_a_stride_stays_if_other_pixels_are_needed_or_told_apart(build):
@@ -199,9 +204,9 @@ def test_concatenated_convs_merge(encoding):
 
 def test_quantized_siblings_merge_exactly_if_their_results_share_a_grid():
     x = int8_image()
-    applies(PIPELINE, Concatenation((int8_conv(x, 4, 0.3), int8_conv(x, 2, 0.3)), 3), leaving=[Conv2D])
-    applies(PIPELINE, [int8_conv(x, 4, 0.3), int8_conv(x, 2, 0.3)], leaving=[Conv2D, SplitV])
-    declines(PIPELINE, [int8_conv(x, 4, 0.3), int8_conv(x, 2, 0.2)], requantize=True)
+    applies(merge_concatenated_convs, Concatenation((int8_conv(x, 4, 0.3), int8_conv(x, 2, 0.3)), 3), leaving=[Conv2D])
+    applies(merge_sibling_convs, [int8_conv(x, 4, 0.3), int8_conv(x, 2, 0.3)], leaving=[Conv2D, SplitV])
+    declines(merge_sibling_convs, [int8_conv(x, 4, 0.3), int8_conv(x, 2, 0.2)], requantize=True)
 
 
 @pytest.mark.parametrize("encoding", ["float32", "float16", "dynamic", "weight-only"])

@@ -26,7 +26,10 @@ from circlefuse.ops import (
     Quantize,
     Relu,
     Relu6,
+    Slice,
     Softmax,
+    Split,
+    SplitV,
     vector,
 )
 from circlefuse.rewrite import Match, rule
@@ -39,6 +42,7 @@ from circlefuse.rules.lowering.padding import (
 )
 from circlefuse.rules.lowering.pools import average_pool_to_depthwise, global_pool_to_mean, point_pool_to_depthwise
 from circlefuse.rules.lowering.precision import clamp_to_requantize, compute_in_float, widen_hybrid_weights
+from circlefuse.rules.lowering.splits import split_to_slices
 from circlefuse.targets import TARGETS
 from circlefuse.testing import applies, catches, declines, positive, randn, tensor
 
@@ -245,3 +249,26 @@ def test_verification_catches_wrong_pads():
     catches(ignores_the_fill, filled(image(), 1.0), **XNNPACK)
     catches(spoiled(narrow_paddings, flipped), wide_pad(), **XNNPACK)
     catches(spoiled(pad_to_concatenation, reordered), filled(image(), 1.0, [[0, 0], [2, 0], [0, 0], [0, 0]]), **XNNPACK)
+
+
+def parts(split):
+    return [split.result(index) for index in range(split.num_splits)]
+
+
+@pytest.mark.parametrize("encoding", ["float32", "int8"])
+@pytest.mark.parametrize("batch", [1, -1])
+def test_the_splits_that_xnnpack_lacks_become_slices(batch, encoding):
+    x, options = tensor(batch, 8, 6), {"encoding": encoding, **XNNPACK}
+    uneven = parts(SplitV(x, vector((1, -1, 2)), Const(-1), 3))
+    assert not fallbacks(applies(split_to_slices, uneven, leaving=[Slice] * 3, **options))
+    applies(split_to_slices, parts(Split(Const(1), x, 8))[2:4], leaving=[Slice] * 2, **options)
+    declines(split_to_slices, uneven, encoding=encoding)
+
+
+def test_a_split_along_a_dynamic_axis_stays():
+    declines(split_to_slices, parts(SplitV(tensor(-1, 4), vector((1, -1)), Const(0), 2)), because="dynamic", **XNNPACK)
+
+
+def test_verification_catches_slices_in_the_wrong_order():
+    wrong = spoiled(split_to_slices, lambda slices: dict(zip(slices, reversed(slices.values()), strict=True)))
+    catches(wrong, parts(Split(Const(1), image(), 8)), **XNNPACK)

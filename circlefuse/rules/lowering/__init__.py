@@ -1,7 +1,7 @@
 """Rewrites whose worth depends on the target."""
 
 from circlefuse.rewrite import Rule
-from circlefuse.rules.lowering import padding, pools, precision, reordering, siblings, subsampling
+from circlefuse.rules.lowering import padding, pools, precision, reordering, siblings, splits, subsampling
 
 # Less arithmetic comes first: a pool that has become another op no longer trades places with a convolution.
 # Where several rules avoid the same fallback, the cheapest comes first.
@@ -18,6 +18,7 @@ LOWER: tuple[Rule, ...] = (
     padding.pad_max_pool_with_zeros,
     padding.pad_to_concatenation,
     padding.narrow_paddings,
+    splits.split_to_slices,
     precision.clamp_to_requantize,
     precision.widen_hybrid_weights,
     precision.compute_in_float,

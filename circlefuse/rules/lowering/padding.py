@@ -11,6 +11,8 @@ from circlefuse.ops.ranges import value_range
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.layout.padding import paddings
 
+_MOST_FILLED = 1 << 20
+
 
 @rule(exact=True)
 def narrow_paddings(pad: Padded, m: Match) -> Value:
@@ -25,7 +27,7 @@ def narrow_paddings(pad: Padded, m: Match) -> Value:
 @rule(exact=True)
 def pad_with_zeros(pad: PadV2, m: Match) -> Value:
     """padv2(x, 0)  ⇒  pad(x)"""
-    require(pad.type.is_real and _fill(pad).values.item() == 0)
+    require(pad.type.is_real and _fill(pad).rounded_values.item() == 0)
     return Pad(pad.x, _amounts(pad))
 
 
@@ -36,7 +38,7 @@ def pad_max_pool_with_zeros(pool: MaxPool2D, m: Match) -> Value:
     Exporters spell a padded maximum this way, and XNNPACK leaves the PADV2 to the CPU.
     """
     pad = m.absorb(pool.x, PadV2)
-    require(pad.type.is_real and _fill(pad).values.item() <= 0)
+    require(pad.type.is_real and _fill(pad).rounded_values.item() <= 0)
     require(value_range(pad.x, m.graph)[0] >= 0, f"the input of {pad.name} may be negative")
     if m.peek(pad.x, Op):
         m.through(pad.x, Op, activation=True)  # so that the rewrite is checked with the clamp
@@ -50,7 +52,7 @@ def pad_max_pool_with_zeros(pool: MaxPool2D, m: Match) -> Value:
 def pad_to_concatenation(pad: PadV2, m: Match) -> Value:
     """padv2(x, c)  ⇒  concat(c, x, c), along each padded axis"""
     fill, result = _fill(pad), pad.x
-    require(pad.x.type.is_static and pad.type.is_real and any(map(any, pad.amounts)))
+    require(pad.x.type.is_static and pad.type.is_real and 0 < pad.type.size - pad.x.type.size <= _MOST_FILLED)
     for axis, amounts in enumerate(pad.amounts):
         before, after = ([_block(fill, with_dim(result.type.shape, axis, n))] if n else [] for n in amounts)
         if before or after:

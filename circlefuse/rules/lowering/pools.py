@@ -9,6 +9,8 @@ from circlefuse.ops import AveragePool2D, DepthwiseConv2D, Mean, Pool, vector
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.lowering.subsampling import subsampled
 
+_MOST_WEIGHTS = 1 << 20
+
 
 @rule(exact=True)
 def point_pool_to_depthwise(pool: Pool, m: Match) -> Value:
@@ -40,7 +42,7 @@ def average_pool_to_depthwise(pool: AveragePool2D, m: Match) -> Value:
     For quantized pools, which XNNPACK leaves to the CPU.
     """
     channels = pool.x.type.shape[3]
-    require(pool.x.type.quant and pool.kernel != (1, 1) and channels > 0)
+    require(pool.x.type.quant and 1 < math.prod(pool.kernel) <= _MOST_WEIGHTS / max(channels, 1) and channels > 0)
     _require_one_grid(pool)
     require(not pool.is_padded, "the pool leaves its padding out of the average, and a convolution would not")
     weights = Const(np.full((1, *pool.kernel, channels), 1 / math.prod(pool.kernel)))

@@ -12,6 +12,7 @@ from circlefuse.ops import (
     Div,
     Maximum,
     Minimum,
+    Neg,
     Prelu,
     Quantize,
     Relu,
@@ -44,7 +45,7 @@ def compute_in_float(op: _Widenable, m: Match) -> Value:
 
     On XNNPACK this keeps an int8 HARD_SWISH, DIV, PRELU or padded average pool in the partition.
     """
-    require(not isinstance(op, Conversion | Dequantize) and op.type.quant)
+    require(op.type.quant and not isinstance(op, Conversion | Neg))  # NEG takes no notice of a zero point
     require(all(tensor.type.quant and tensor.type.is_real for tensor in (*op.input_tensors, *m.root.outputs)))
     if isinstance(op, AveragePool2D | Maximum | Minimum):  # their kernels work on the stored integers
         require(all(x.type.quant == op.type.quant for x in op.input_tensors), f"{m.root.name} changes scale")

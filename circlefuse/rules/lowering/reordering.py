@@ -12,10 +12,8 @@ def pool_before_conv(pool: AveragePool2D | Mean, m: Match) -> Value:
     As in the transitions of DenseNet, where the convolution then sees a quarter of the pixels.
     """
     require(_is_pointwise(m.peek(pool.x, Conv2D)))
-    if isinstance(pool, Mean):
-        require(pool.keep_dims and set(pool.axes) <= {1, 2})
-    else:
-        require(pool.x.type.quant == pool.type.quant, "the pool changes scale")
+    require(not isinstance(pool, Mean) or (pool.keep_dims and set(pool.axes) <= {1, 2}))
+    require(pool.x.type.quant == pool.type.quant, "the average would be rounded on another grid than its own")
     conv = m.absorb(pool.x, Conv2D)
     _require_plain(conv)
     return conv.with_inputs([pool.with_inputs([conv.x, *pool.inputs[1:]]), *conv.inputs[1:]])

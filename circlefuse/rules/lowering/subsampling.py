@@ -107,7 +107,7 @@ def _can_skip(op: Op | None) -> bool:
     if not isinstance(op, Elementwise) or op.type.rank != 4:
         return False
     images = [x for x in op.input_tensors if _is_image(x)]
-    return all(x.type.is_real and not isinstance(x, Const) and x.type.shape[:3] == op.type.shape[:3] for x in images)
+    return all(x.type.is_real and not isinstance(x, Const) and x.type.shape[:-1] == op.type.shape[:-1] for x in images)
 
 
 def _is_image(x: Value) -> bool:

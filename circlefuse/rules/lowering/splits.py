@@ -1,0 +1,25 @@
+"""Splits as slices, for back ends that split only evenly, or only in a few parts."""
+
+from collections.abc import Mapping
+from itertools import accumulate
+
+from circlefuse.ir import Tensor, Value, integers, require
+from circlefuse.ops import Slice, Split, SplitV, vector
+from circlefuse.ops.axes import normalized, with_dim
+from circlefuse.rewrite import Match, rule
+
+
+@rule(exact=True)
+def split_to_slices(op: Split | SplitV, m: Match) -> Mapping[Tensor, Value]:
+    """split(x)  ⇒  a slice of x for each part
+
+    XNNPACK has no SPLIT_V, and no SPLIT in more than four.
+    """
+    rank = op.x.type.rank
+    axis = normalized(integers(op.axis)[0], rank)
+    sizes = [type.shape[axis] for type in op.infer_all()]
+    require(min(sizes) > 0, "a part is empty, or its size is dynamic")
+    return {
+        part: Slice(op.x, vector(with_dim((0,) * rank, axis, end - size)), vector(with_dim((-1,) * rank, axis, size)))
+        for part, size, end in zip(m.root.outputs, sizes, accumulate(sizes), strict=True)
+    }
