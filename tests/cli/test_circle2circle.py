@@ -206,7 +206,7 @@ remove_fakequant=False
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r").encode("utf-16"),
         lambda text: text.replace("a comment", "réglages").encode("latin-1"),
-        lambda text: text.replace("True", "TRUE  # on").replace("False", "no").replace("O1", "o1").encode(),
+        lambda text: text.replace("True", "TRUE  # on").replace("False", "").replace("O1", "o1").encode(),
         lambda text: text.replace("one-optimize]", "One-Optimize]").replace("input_path=", "  INPUT_PATH : ").encode(),
         lambda text: text.replace("include=O1", "O1=True").replace("out.circle", '"out.circle"').encode(),
     ],

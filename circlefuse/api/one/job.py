@@ -85,7 +85,7 @@ def _set(job: Job, name: str, value: str) -> None:
 
 
 def _is_true(name: str, value: str) -> bool:
-    state = configparser.ConfigParser.BOOLEAN_STATES.get(value.lower())
+    state = configparser.ConfigParser.BOOLEAN_STATES.get(value.lower() or "false")
     if state is None:
         raise UsageError(f"{name} must be True or False, not {value!r}")
     return state

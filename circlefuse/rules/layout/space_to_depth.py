@@ -49,7 +49,7 @@ def fuse_space_to_depth(conv: Conv2D, m: Match) -> Value:
 
 def _picked(part: Value, m: Match) -> tuple[Value, tuple[range, range]]:
     """The image that `part` is sliced from, and the rows and columns that it takes."""
-    indices = []
+    indices: list[list[slice]] = []
     while len(indices) < _LONGEST_CHAIN and m.peek(part, StridedSlice):
         op = m.through(part, StridedSlice)
         spans = [span for span in op.index if isinstance(span, slice)]
