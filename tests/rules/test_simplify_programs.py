@@ -38,7 +38,7 @@ class Program:
                 if static
                 else ops.ExpandDims(x, Const(1 if x.type.rank else 0))
             )
-            if y is not None and y.type.rank <= 5 and y.type.size <= 2000:
+            if y is not None and y.type.rank <= 5 and y.type.size <= 2000 and y.type.shape.count(DYNAMIC) <= 1:
                 self.values.append(y)
         return list(dict.fromkeys([self.values[-1], self.pick(self.values[1:])]))
 
@@ -130,6 +130,12 @@ class Program:
         if DYNAMIC not in x.type.shape and self.rng.random() < 0.3:
             pieces = tuple(ops.reshape(piece, (1, piece.type.size)) for piece in pieces)
         return self.pick([ops.Concatenation, ops.Pack])(pieces, int(self.rng.integers(pieces[0].type.rank)))
+
+    def step_pad(self, x, axis):
+        return ops.Pad(x, Const([[int(i == axis), 0] for i in range(x.type.rank)]))
+
+    def step_matrix_product(self, x, _):
+        return ops.BatchMatMul(x, ops.Tanh(x), adj_y=True) if 2 <= x.type.rank <= 4 else None
 
     def step_tile(self, x, axis):
         multiples = tuple(self.pick([1, 2, 3]) if i == axis else 1 for i in range(x.type.rank))

@@ -44,6 +44,7 @@ SIMPLIFY: tuple[Rule, ...] = (
     slices.gather_to_slice,
     slices.gather_nd_to_gather,
     arithmetic.absorb_negation,
+    arithmetic.absorb_logical_not,
     arithmetic.merge_reciprocal,
     arithmetic.merge_constant_operands,
     arithmetic.fold_shift_into_summand,

@@ -5,13 +5,33 @@ from dataclasses import replace
 import numpy as np
 
 from circlefuse import ops
-from circlefuse.ir import BOOL, FLOAT32, INT32, INT64, UINT8, Array, Const, Decline, Value, constant, require
-from circlefuse.rewrite import Match, rule
-from circlefuse.rules.simplify.views import in_shape
+from circlefuse.ir import (
+    BOOL,
+    FLOAT32,
+    INT32,
+    INT64,
+    UINT8,
+    Array,
+    Const,
+    Decline,
+    Op,
+    Opaque,
+    Value,
+    constant,
+    require,
+)
+from circlefuse.rewrite import Match, Replacement, rule
+from circlefuse.rules.simplify.views import bypassing, in_shape
 from circlefuse.rules.views import affine, parameters, split_constant
 
 # The types between which every runtime casts, each with those that hold all of its values.
 _WIDER = {BOOL: (UINT8, INT32, INT64, FLOAT32), UINT8: (INT32, INT64, FLOAT32), INT32: (INT64,)}
+
+_OPPOSITES: dict[type[Op], type[ops.Comparison]] = {
+    one: other
+    for pair in ((ops.Equal, ops.NotEqual), (ops.Less, ops.GreaterEqual), (ops.Greater, ops.LessEqual))
+    for one, other in (pair, pair[::-1])
+}
 
 
 @rule(exact=True, needs=ops.Neg)
@@ -26,6 +46,31 @@ def absorb_negation(op: ops.Add | ops.Sub | ops.Neg, m: Match) -> Value:
     a, b = (op.b, op.a) if isinstance(op, ops.Add) and m.peek(op.b, ops.Neg) is None else (op.a, op.b)
     require(a is not b and op.type.rank <= 5)
     return (ops.Sub if isinstance(op, ops.Add) else ops.Add)(a, m.absorb(b, ops.Neg).x)
+
+
+@rule(exact=True)
+def absorb_logical_not(op: Opaque, m: Match) -> Replacement:
+    """select(¬c, a, b)  ⇒  select(c, b, a)
+
+    Also ¬¬c, and the negation of a comparison.
+    """
+    require(op.kind == "LOGICAL_NOT" and len(op.input_tensors) == 1)
+    (x,) = op.input_tensors
+    if (comparison := m.peek(x, ops.Comparison)) is not None and m.is_private(x):
+        # With a NaN, an ordering and its opposite are both false.
+        is_total = isinstance(comparison, ops.Equal | ops.NotEqual) or comparison.a.type.dtype in (INT32, INT64)
+        if is_total:
+            m.absorbed.append(comparison)
+            return _OPPOSITES[type(comparison)](comparison.a, comparison.b)
+
+    def without(reader: Op) -> Value:
+        if reader.kind == op.kind:
+            return x
+        if not isinstance(reader, ops.Select | ops.SelectV2) or op.outputs[0] in (reader.a, reader.b):
+            raise Decline
+        return reader.with_inputs([x, reader.b, reader.a]).typed(reader.type)
+
+    return bypassing(op, m, without)
 
 
 @rule(needs=ops.Div)

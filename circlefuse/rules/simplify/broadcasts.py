@@ -5,9 +5,7 @@ from circlefuse.ir import INT16, Op, Tensor, Value, integers, require
 from circlefuse.ir.types import broadcast_shapes
 from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rules.simplify.dimensions import ShapeArithmetic, sizes_of
-from circlefuse.rules.simplify.views import bypassing, replacing
-
-_PORTABLE_RANK = 4  # every kernel broadcasts over this many axes
+from circlefuse.rules.simplify.views import PORTABLE_RANK, bypassing, substituted
 
 
 @rule(exact=True)
@@ -24,10 +22,10 @@ def remove_broadcast(op: ops.Tile | ops.BroadcastTo | ops.Fill, m: Match) -> Rep
 
     def direct(reader: Op) -> Value:
         require(isinstance(reader, ops.Binary | ops.SelectV2) and not isinstance(reader, ops.Prelu))
-        require(reader.type.rank <= _PORTABLE_RANK)
+        require(reader.type.rank <= PORTABLE_RANK)
         others = [tensor for tensor in reader.input_tensors if tensor is not copies]
         require(_keeps_shape(op, original, others, reader, m), f"{reader.name} would have a smaller result")
-        return replacing(reader, copies, original)
+        return substituted(reader, {copies: original})
 
     return bypassing(op, m, direct)
 

@@ -1,14 +1,12 @@
 """Ops that give back their operand."""
 
-import math
-
 import numpy as np
 
 from circlefuse import ops
-from circlefuse.ir import DYNAMIC, Const, Decline, Op, Value, constant, require
-from circlefuse.ops.ranges import is_implied, value_range
+from circlefuse.ir import DYNAMIC, Const, Op, Value, constant, require
+from circlefuse.ops.ranges import is_implied
 from circlefuse.rewrite import Match, rule
-from circlefuse.rules.simplify.views import in_shape
+from circlefuse.rules.simplify.views import in_shape, known_range
 
 _NEUTRAL: dict[type[Op], int] = {ops.Add: 0, ops.Sub: 0, ops.Mul: 1, ops.Div: 1, ops.Pow: 1}
 _COMMUTATIVE = (ops.Add, ops.Mul, ops.Maximum, ops.Minimum)
@@ -33,7 +31,7 @@ def remove_neutral_operand(op: ops.Binary, m: Match) -> Value:
     if ops.activation_of(m.root) is not ops.Activation.NONE:
         require(x.type.shape == op.type.shape)
         f = m.absorb(x, ops.Fusable)  # it takes over the activation
-        return _unless_broadcast(f.with_inputs(f.inputs).typed(f.type), const, op)
+        return _unless_broadcast(f.typed(f.type), const, op)
     return _unless_broadcast(x, const, op)
 
 
@@ -51,7 +49,7 @@ def remove_identity(op: ops.Conversion | ops.Pool | ops.Resize | ops.Clamp, m: M
     elif isinstance(op, ops.Resize):
         require(x.shape[1:3] == op.type.shape[1:3] and DYNAMIC not in x.shape[1:3])
     elif isinstance(op, ops.Clamp) and not is_implied(op.bounds, x):
-        low, high = _bounds(op.x, m)
+        low, high = known_range(op.x, m)
         require(op.bounds.low <= low and high <= op.bounds.high)
     return op.x
 
@@ -74,7 +72,7 @@ def _is_neutral(op: ops.Binary, x: Value, const: Const, m: Match) -> bool:
     grid, own = x.type.quant, const.type.quant
     if isinstance(op, ops.Maximum | ops.Minimum):
         require(grid == own)  # their kernels compare what is stored
-        low, high = _bounds(x, m)
+        low, high = known_range(x, m)
         return bool(np.all(const.values <= low if isinstance(op, ops.Maximum) else const.values >= high))
     if grid is None or own is None:
         return grid is own and _is_all(const, _NEUTRAL[type(op)])
@@ -87,24 +85,6 @@ def _is_all(const: Const, number: float) -> bool:
     """The first element settles it for nearly every constant, and large ones then stay unread."""
     is_plain = const.source is None
     return not (is_plain and const.raw.flat[0] != number) and bool(np.all(const.rounded_values == number))
-
-
-def _bounds(x: Value, m: Match) -> tuple[float, float]:
-    """The range of `x`. The ops that it rests on enter the match, so that the rewrite is checked with them."""
-    if x.type.quant is not None:
-        return x.type.real_range
-    low, high = value_range(x, m.graph)
-    if (low, high) != (-math.inf, math.inf) and not isinstance(x, Const):
-        while (op := m.peek(x, Op)) is not None:
-            m.seen_through.append(op)
-            if isinstance(op, ops.Clamp) or ops.activation_of(op) is not ops.Activation.NONE:
-                return low, high
-            # An average of numbers at a bound can round to just beyond it.
-            require(isinstance(op, ops.Movement | ops.MaxPool2D | ops.ResizeNearestNeighbor))
-            assert isinstance(op, ops.Movement | ops.Pool | ops.Resize)
-            x = op.x
-        raise Decline
-    return low, high
 
 
 def _unless_broadcast(x: Value, const: Const, op: Op) -> Value:

@@ -4,6 +4,7 @@ from circlefuse import ops
 from circlefuse.ir import FLOAT32, INT8, INT16, UINT8, Const, Decline, Op, TensorType, Value, require
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.simplify.evaluation import data_operands
+from circlefuse.rules.simplify.views import PORTABLE_RANK, substituted
 
 _DEEPEST = 8
 
@@ -22,7 +23,7 @@ _ON_ANY_GRID = (
     ops.Add, ops.Sub, ops.Mul, ops.SquaredDifference, ops.Mean, ops.Sum, ops.Abs, ops.Rsqrt, ops.Exp, ops.Gelu,
     ops.Elu, ops.LeakyRelu, ops.HardSwish,
 )  # fmt: skip
-_ON_OPERAND_GRID = (ops.AveragePool2D, ops.ResizeBilinear)
+_ON_OPERAND_GRID = (ops.ResizeBilinear,)  # XNNPACK has no int8 average pool, and the builtin one is slower
 _FIXED_GRIDS = {ops.Logistic: (1 / 256, -128), ops.Softmax: (1 / 256, -128), ops.Tanh: (1 / 128, 0)}
 
 
@@ -72,19 +73,19 @@ def compute_quantized(op: ops.Quantize, m: Match) -> Value:
     f = m.peek(op.x, (*_ON_ANY_GRID, *_ON_OPERAND_GRID, *_FIXED_GRIDS))
     if f is None or f.type.dtype is not FLOAT32 or op.type.dtype is not INT8 or (grid := op.type.quant) is None:
         raise Decline
-    data = data_operands(f)
+    data = (f.x,) if isinstance(f, ops.Resize) else data_operands(f)
     stored = {value: m.through(value, ops.Dequantize).x for value in data if not isinstance(value, Const)}
     types = [value.type for value in stored.values()]
     require(types and all(type.dtype is INT8 and _is_per_tensor(type) for type in (*types, op.type)))
-    require(f.type.rank <= 4 and (isinstance(f, ops.Arithmetic) or len(stored) == len(set(data))))
+    require(f.type.rank <= PORTABLE_RANK and (isinstance(f, ops.Arithmetic) or len(stored) == len(set(data))))
     if isinstance(f, _ON_OPERAND_GRID):
         require(types[0].quant == grid, f"{f.name} cannot change scale in int8")
     elif fixed := _FIXED_GRIDS.get(type(f)):
         require((grid.scale, grid.zero_point) == fixed, f"{f.name} has a fixed scale in int8")
     require(not isinstance(f, ops.Rsqrt) or types[0].real_range[0] >= 0, f"{f.name} would fail on a negative number")
     m.absorb(op.x, Op, activation=True)
-    literals = {value: Const(value.values) for value in data if isinstance(value, Const)}
-    return f.with_inputs([v and (stored.get(v) or literals.get(v) or v) for v in f.inputs]).typed(op.type)
+    literals: dict[Value, Value] = {value: Const(value.values) for value in data if isinstance(value, Const)}
+    return substituted(f, {**stored, **literals}).typed(op.type)
 
 
 @rule
@@ -123,10 +124,10 @@ def _copied(value: Value, result: TensorType, m: Match, depth: int) -> Value:
         return x
     require(depth > 0)
     op = m.absorb(value, _COPYING)
-    require(op.type.rank <= 4)
+    require(op.type.rank <= PORTABLE_RANK)
     data = (op.x,) if isinstance(op, ops.Pool | ops.Resize) else data_operands(op)
     stored = {operand: _copied(operand, result, m, depth - 1) for operand in dict.fromkeys(data)}
-    return op.with_inputs([v and stored.get(v, v) for v in op.inputs]).typed(result.with_shape(op.type.shape))
+    return substituted(op, stored).typed(result.with_shape(op.type.shape))
 
 
 def _regridded(value: Value, result: TensorType, m: Match, depth: int) -> Value:
@@ -138,9 +139,9 @@ def _regridded(value: Value, result: TensorType, m: Match, depth: int) -> Value:
     if isinstance(op, ops.Reshaping | ops.Concatenation):
         moved = {part: _regridded(part, result, m, depth - 1) for part in dict.fromkeys(data_operands(op))}
         m.absorb(value, Op)
-        return op.with_inputs([v and moved.get(v, v) for v in op.inputs]).typed(type)
+        return substituted(op, moved).typed(type)
     low, high = _RESCALING
     require(low <= result.quant.scale / op.type.quant.scale <= high, f"the scale of {op.name} would change too much")
     require(op.type.dtype is not INT16 or not isinstance(op, ops.Add | ops.Sub))  # the scales pick their kernel
     f = m.absorb(value, Op, activation=True)  # a clamp that the old range implied is now spelled out
-    return f.with_inputs(f.inputs).typed(type)
+    return f.typed(type)

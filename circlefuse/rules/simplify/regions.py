@@ -1,50 +1,60 @@
 """Reshapes removed across regions of ops that can work in either shape."""
 
+import contextlib
 from collections import deque
 
 from circlefuse import ops
-from circlefuse.ir import DYNAMIC, Const, Decline, Op, Shape, Tensor, Value, require
+from circlefuse.ir import Const, Decline, Op, Shape, Tensor, Value, require
 from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rewrite.match import is_rewritable
-from circlefuse.rules.simplify.regrouping import Regrouping
+from circlefuse.rules.simplify.regrouping import Builder, Regrouping, builder, carried_operands
 from circlefuse.rules.simplify.reshapes import rounds_by_shape, with_result_shape
-from circlefuse.rules.simplify.views import in_shape
+from circlefuse.rules.simplify.views import PORTABLE_RANK, at_rank, has_known_shape, in_shape
 
-_MOST_OPS = 48
-_PORTABLE_RANK = 4  # every kernel broadcasts over this many axes
+_MOST_OPS = 48  # bounds the work of one attempt; a longer region goes in several
+
+_Kinds = tuple[type[Op], ...]
 _ELEMENTWISE = (ops.Elementwise,)
-_ALONG_AXES = (ops.Elementwise, ops.Softmax, ops.FullyConnected, ops.Reduction)
+_COPYING = (*_ELEMENTWISE, ops.Padded, ops.Concatenation, ops.Slice, ops.StridedSlice)
+_ANY = (*_COPYING, ops.Softmax, ops.Reduction, ops.FullyConnected, ops.BatchMatMul)
 
 
 @rule(exact=True)
 def remove_reshapes(op: ops.Reshaping, m: Match) -> Replacement:
     """reshape(g(reshape(x)))  ⇒  g(x)
 
-    Where g is any graph of elementwise ops, and of dense layers, softmaxes and reductions whose axes
-    the reshapes keep whole. It moves to the shape on the other side of a reshape if fewer are then left.
+    Where g is any graph of elementwise ops, and of pads, slices, concatenations, softmaxes, reductions
+    and matrix products whose axes the reshapes keep whole. It moves to the shape on the other side
+    of a reshape if fewer are then left.
     """
+    require(has_known_shape(op))
     before, after = op.input_tensors[0], op.outputs[0]
-    for kinds in (_ELEMENTWISE, _ALONG_AXES):
-        for inside, outside in ((before, after), (after, before)):
-            if _borders_on(inside, kinds, m) and outside.type.rank <= max(inside.type.rank, _PORTABLE_RANK):
-                region = _Region(inside, Regrouping(inside.type.shape, outside.type.shape), kinds, m)
+    for inside, outside in ((before, after), (after, before)):
+        if _borders_on_region(inside, m) and outside.type.rank <= max(inside.type.rank, PORTABLE_RANK):
+            regrouping = Regrouping(inside.type.shape, outside.type.shape)
+            for kinds in (_ELEMENTWISE, _COPYING, _ANY):  # a smaller region may gain more
+                region = _Region(inside, regrouping, kinds, m)
                 if region.saved_reshapes() > 0:
                     return region.moved()
+                if not region.could_grow:
+                    break
     raise Decline
 
 
-def _borders_on(tensor: Tensor, kinds: tuple[type[Op], ...], m: Match) -> bool:
+def _borders_on_region(tensor: Tensor, m: Match) -> bool:
     readers = m.readers(tensor)
-    return len(readers) <= _MOST_OPS and any(isinstance(op, kinds) for op in (m.graph.producer(tensor), *readers))
+    return len(readers) <= _MOST_OPS and any(isinstance(op, _ANY) for op in (m.graph.producer(tensor), *readers))
 
 
 class _Region:
     """The ops that the new shape spreads to from one tensor, and the reshapes at their border."""
 
-    def __init__(self, seed: Tensor, regrouping: Regrouping, kinds: tuple[type[Op], ...], m: Match) -> None:
+    def __init__(self, seed: Tensor, regrouping: Regrouping, kinds: _Kinds, m: Match) -> None:
+        self.could_grow = False
+        """Whether it borders on an op that only its kind kept out."""
         self._regrouping = regrouping
         self._match = m
-        self._members: dict[Op, None] = {}
+        self._members: dict[Op, Builder] = {}
         self._shapes: dict[Tensor, Shape] = {}
         """The new shape of each computed tensor that needs one."""
         self._grow(seed, kinds)
@@ -53,14 +63,14 @@ class _Region:
     def saved_reshapes(self) -> int:
         saved = 0
         for tensor, shape in self._shapes.items():
-            producer = self._match.peek(tensor, Op)
+            producer = self._match.graph.producer(tensor)
             saved += sum(reader.type.shape == shape for reader in self._reshapes_of(tensor))
             if producer in self._members:
                 saved -= self._stays(tensor)
             elif producer in self._reshapes:
                 return 0
-            elif isinstance(producer, ops.Reshaping):
-                saved += (not self._stays(tensor)) - (producer.x.type.shape != shape)
+            elif (reshape := self._reshape_before(tensor)) is not None:
+                saved += (not self._stays(tensor)) - (reshape.x.type.shape != shape)
             else:
                 saved -= self._emitter(tensor) is None
         return saved
@@ -71,72 +81,66 @@ class _Region:
         holders = {tensor: self._converted(tensor) for tensor in inputs}
         for op in sorted(self._members, key=m.graph.position):
             (tensor,) = op.outputs
+            data = [holders.get(operand) or self._as_it_is(operand) for operand in carried_operands(op)]
+            holder = holders[tensor] = self._members[op](data).typed(op.type.with_shape(self._shapes[tensor]))
+            holder.origin = op.origin
+            results[tensor] = in_shape(holder, op.type.shape)
             m.exact &= not rounds_by_shape(op)
-            holders[tensor] = self._rebuilt(op, holders).typed(op.type.with_shape(self._shapes[tensor]))
-            results[tensor] = in_shape(holders[tensor], op.type.shape)
         for reshape in self._reshapes:
             results[reshape.outputs[0]] = in_shape(holders[reshape.input_tensors[0]], reshape.type.shape)
         return results
 
-    def _grow(self, seed: Tensor, kinds: tuple[type[Op], ...]) -> None:
+    def _grow(self, seed: Tensor, kinds: _Kinds) -> None:
         graph, pending, seen = self._match.graph, deque([seed]), set[Op]()
         while pending:
             tensor = pending.popleft()
             require(len(graph.users(tensor)) <= _MOST_OPS)
             for op in (graph.producer(tensor), *graph.users(tensor)):
-                if isinstance(op, kinds) and op not in seen and len(self._members) < _MOST_OPS:
-                    seen.add(op)
-                    if (shapes := self._new_shapes(op)) is not None:
-                        self._members[op] = None
-                        pending.extend(other for other in shapes if other not in self._shapes)
-                        self._shapes.update(shapes)
+                if op is None or op in seen or len(self._members) == _MOST_OPS:
+                    continue
+                seen.add(op)
+                if isinstance(op, kinds):
+                    with contextlib.suppress(Decline):
+                        pending.extend(self._admit(op))
+                else:
+                    self.could_grow |= isinstance(op, _ANY)
 
-    def _new_shapes(self, op: Op) -> dict[Tensor, Shape] | None:
-        """For an op that can join, those of its result and of the operands that do not broadcast as they are."""
-        regrouping = self._regrouping
-        if not is_rewritable(op) or op.type.rank != len(regrouping.old) or not self._keeps_axes(op):
-            return None
-        shapes = {}
-        for tensor in (*self._data(op), *op.outputs):
-            shape, grid = regrouping.shape(tensor.type.shape), tensor.type.quant
-            if shape is None or (grid and grid.per_channel) or (isinstance(tensor, Const) and tensor.storage.is_packed):
-                return None
-            if not isinstance(tensor, Const) and not self._fits(tensor, shape):
+    def _admit(self, op: Op) -> list[Tensor]:
+        """Returns the tensors that it brings along."""
+        require(op.type.rank == len(self._regrouping.old) and is_rewritable(op))
+        build, shapes = builder(op, self._regrouping), {}
+        for tensor in (*carried_operands(op), *op.outputs):
+            shape, grid = self._regrouping.shape(tensor.type.shape), tensor.type.quant
+            require(grid is None or not grid.per_channel)
+            if isinstance(tensor, Const):
+                require(not tensor.storage.is_packed)
+            elif tensor not in self._shapes and not self._broadcasts_alike(tensor, shape):
                 shapes[tensor] = shape
-        return shapes
+        self._members[op] = build
+        self._shapes.update(shapes)
+        return list(shapes)
 
-    def _keeps_axes(self, op: Op) -> bool:
-        regrouping = self._regrouping
-        if isinstance(op, ops.Elementwise):
-            return not isinstance(op, ops.Prelu)  # delegates take its slopes only along the last axis
-        if not all(isinstance(value, Const | None) for value in op.inputs[1:]):
-            return False
-        if isinstance(op, ops.Reduction):
-            return op.keep_dims and bool(regrouping.axes(op.axes))
-        if isinstance(op, ops.FullyConnected):
-            is_by_rows = op.x.type.shape[:-1] == op.type.shape[:-1] and op.x.type.rank == op.type.rank
-            return is_by_rows and len(regrouping.new) > 1 and regrouping.keeps_last_axis
-        return regrouping.keeps_last_axis
+    def _broadcasts_alike(self, operand: Tensor, shape: Shape) -> bool:
+        return operand.type.rank < len(self._regrouping.old) and at_rank(operand.type.shape, len(shape)) == shape
 
-    def _fits(self, operand: Tensor, shape: Shape) -> bool:
-        """Whether an operand of lower rank broadcasts as it would in its new shape."""
-        own = operand.type.shape
-        return len(own) < len(self._regrouping.old) and (1,) * (len(shape) - len(own)) + own == shape
-
-    @staticmethod
-    def _data(op: Op) -> list[Tensor]:
-        return op.input_tensors if isinstance(op, ops.Elementwise) else op.input_tensors[:1]
+    def _as_it_is(self, operand: Tensor) -> Value:
+        """A constant, or an operand of lower rank, which takes no op to convert."""
+        shape = self._regrouping.shape(operand.type.shape)
+        return operand if self._broadcasts_alike(operand, shape) else in_shape(operand, shape)
 
     def _reshapes_of(self, tensor: Tensor) -> list[Op]:
         return [
             reader
             for reader in self._match.readers(tensor)
             if isinstance(reader, ops.Reshaping)
-            and reader.x is tensor
             and all(isinstance(value, Const | None) for value in reader.inputs[1:])
-            and reader.type.shape.count(DYNAMIC) <= 1
+            and has_known_shape(reader)
             and is_rewritable(reader)
         ]
+
+    def _reshape_before(self, tensor: Tensor) -> ops.Reshaping | None:
+        reshape = self._match.peek(tensor, ops.Reshaping)
+        return reshape if reshape is not None and has_known_shape(reshape) else None
 
     def _stays(self, tensor: Tensor) -> bool:
         """Whether something still needs the tensor in its old shape."""
@@ -154,26 +158,11 @@ class _Region:
 
     def _converted(self, tensor: Tensor) -> Value:
         m, shape = self._match, self._shapes[tensor]
-        if (reshape := m.peek(tensor, ops.Reshaping)) is not None:
+        if (reshape := self._reshape_before(tensor)) is not None:
             m.seen_through.append(reshape)
             return in_shape(reshape.x, shape)
         if (emitter := self._emitter(tensor)) is not None:
-            m.absorb(tensor, Op, activation=True)
+            emitter.origin = m.absorb(tensor, Op, activation=True).origin
             m.exact &= not rounds_by_shape(emitter)
             return emitter
         return in_shape(tensor, shape)
-
-    def _rebuilt(self, op: Op, holders: dict[Tensor, Value]) -> Op:
-        data = self._data(op)
-
-        def operand(tensor: Tensor) -> Value:
-            shape = self._regrouping.shape(tensor.type.shape)
-            assert shape is not None
-            return tensor if self._fits(tensor, shape) else holders.get(tensor) or in_shape(tensor, shape)
-
-        moved = op.with_inputs([*map(operand, data), *op.inputs[len(data) :]])
-        if isinstance(op, ops.Reduction):
-            return moved.with_inputs([moved.inputs[0], ops.vector(self._regrouping.axes(op.axes) or ())])
-        if isinstance(moved, ops.FullyConnected):
-            moved.keep_num_dims = moved.x.type.rank != 2
-        return moved

@@ -4,10 +4,9 @@ from dataclasses import replace
 
 from circlefuse import ops
 from circlefuse.ir import DYNAMIC, Const, Decline, Op, Shape, Value, integers, require
-from circlefuse.ir.types import broadcast_shapes
 from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rules.simplify.selections import selection
-from circlefuse.rules.simplify.views import bypassing, in_shape, replacing
+from circlefuse.rules.simplify.views import PORTABLE_RANK, at_rank, bypassing, has_known_shape, in_shape, substituted
 
 _Stretching = ops.Tile | ops.BroadcastTo | ops.Reduction
 
@@ -25,8 +24,9 @@ def simplify_reshape(op: ops.Reshaping | _Stretching, m: Match) -> Value:
     elif isinstance(op, ops.BroadcastTo):
         require(op.x.type.is_static and op.type.is_static and op.x.type.size == op.type.size)
     elif isinstance(op, ops.Reshape):
-        require(op.x.type.shape == op.type.shape and op.type.shape.count(DYNAMIC) <= 1)
-    require(op.type.shape.count(DYNAMIC) <= 1 or op.x.type.shape == op.type.shape)
+        require(op.x.type.shape == op.type.shape and has_known_shape(op))
+    else:
+        require(op.type.shape.count(DYNAMIC) <= 1)
     return in_shape(op.x, op.type.shape)
 
 
@@ -34,7 +34,7 @@ def simplify_reshape(op: ops.Reshaping | _Stretching, m: Match) -> Value:
 def merge_reshapes(op: ops.Reshaping, m: Match) -> Replacement:
     """reshape(reshape(x))  ⇒  reshape(x), or x"""
     inner = m.peek(op.x, ops.Reshaping)
-    if inner is not None and inner.x.type.shape == op.type.shape and op.type.shape.count(DYNAMIC) <= 1:
+    if inner is not None and inner.x.type.shape == op.type.shape and has_known_shape(op) and has_known_shape(inner):
         return m.through(op.x, ops.Reshaping).x
     return bypassing(op, m, lambda reader: _reshaped_directly(reader, op))
 
@@ -96,11 +96,12 @@ def rounds_by_shape(op: Op) -> bool:
 
 
 def _reshaped_directly(reader: Op, op: ops.Reshaping) -> Value:
-    require(isinstance(reader, ops.Reshaping) and reader.x is op.outputs[0])
+    if not isinstance(reader, ops.Reshaping) or reader.x is not op.outputs[0]:
+        raise Decline
     if isinstance(reader, ops.Reshape) and not isinstance(reader.shape, Const | None):
         require(reader.shape is not op.outputs[0])
-        return replacing(reader, reader.x, op.x)
-    require(reader.type.shape.count(DYNAMIC) <= 1)
+        return substituted(reader, {reader.x: op.x})
+    require(reader.type.shape.count(DYNAMIC) <= 1 or (has_known_shape(reader) and has_known_shape(op)))
     return in_shape(op.x, reader.type.shape)
 
 
@@ -111,7 +112,7 @@ def _reads_last_axis(dense: ops.FullyConnected, x: Value) -> bool:
 def _dense_on_rows(dense: ops.FullyConnected, op: ops.Reshaping) -> Value:
     require(dense.x is op.outputs[0] and dense.input_tensors.count(op.outputs[0]) == 1)
     # Delegates take no other ranks, and quantize a hybrid layer's input along its last axis.
-    require(2 <= op.x.type.rank <= 4 and (not dense.is_hybrid or _reads_last_axis(dense, op.x)))
+    require(2 <= op.x.type.rank <= PORTABLE_RANK and (not dense.is_hybrid or _reads_last_axis(dense, op.x)))
     direct = replace(dense, x=op.x, keep_num_dims=dense.type.rank != 2)
     require(dense.type.rank == 2 or (_reads_last_axis(dense, op.x) and dense.type.is_static))
     require(direct.type.shape == dense.type.shape)
@@ -119,10 +120,9 @@ def _dense_on_rows(dense: ops.FullyConnected, op: ops.Reshaping) -> Value:
 
 
 def _broadcasting(reader: ops.Binary, op: ops.Reshaping) -> Value:
-    before, after = op.x.type.shape, op.type.shape
-    rank = max(len(before), len(after))
-    require((1,) * (rank - len(before)) + before == (1,) * (rank - len(after)) + after and before.count(DYNAMIC) <= 1)
-    direct = replacing(reader, op.outputs[0], op.x)
-    assert isinstance(direct, ops.Binary)
-    require(broadcast_shapes(direct.a.type.shape, direct.b.type.shape) == reader.type.shape and reader.type.rank <= 4)
+    rank = reader.type.rank
+    require(rank <= PORTABLE_RANK and has_known_shape(op))
+    require(at_rank(op.x.type.shape, rank) == at_rank(op.type.shape, rank))
+    direct = substituted(reader, {op.outputs[0]: op.x})
+    require(direct.infer().shape == reader.type.shape)
     return direct

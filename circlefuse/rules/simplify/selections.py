@@ -8,7 +8,7 @@ import numpy as np
 from circlefuse import ops
 from circlefuse.ir import DYNAMIC, Array, Shape, Value, constant, integers, require
 from circlefuse.ops.axes import normalized
-from circlefuse.rules.simplify.views import in_shape
+from circlefuse.rules.simplify.views import dropped_axes, in_shape
 
 Slicing = ops.Slice | ops.StridedSlice | ops.Gather | ops.GatherNd
 Splitting = ops.Split | ops.SplitV | ops.Unpack
@@ -52,7 +52,7 @@ class Selection(NamedTuple):
         """In the fewest ops. A slice that drops axes is used only on request, since delegates refuse it."""
         if not self.cut_axes:
             return in_shape(self.x, self.shape)
-        dropped = _dropped_axes(self.lengths, self.shape) if may_shrink else []
+        dropped = dropped_axes(self.lengths, self.shape) if may_shrink else ()
         begin = ops.vector(tuple(span[0] for span in self.spans))
         if self.is_contiguous and not dropped:
             return in_shape(ops.Slice(self.x, begin, ops.vector(self.lengths)), self.shape)
@@ -158,16 +158,3 @@ def _plain(span: range) -> range:
 
 def _without_ones(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
-
-
-def _dropped_axes(lengths: Shape, shape: Shape) -> list[int]:
-    """The axes of size 1 without which `lengths` is `shape`; none if there are no such."""
-    dropped, kept = [], 0
-    for axis, size in enumerate(lengths):
-        if kept < len(shape) and size == shape[kept]:
-            kept += 1
-        elif size == 1:
-            dropped.append(axis)
-        else:
-            return []
-    return dropped if kept == len(shape) else []

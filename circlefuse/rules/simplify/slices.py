@@ -10,7 +10,7 @@ from circlefuse.ir import Const, Decline, Op, Tensor, Value, require
 from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rewrite.match import is_rewritable
 from circlefuse.rules.simplify.selections import Selection, Slicing, Splitting, drops_axes, selection
-from circlefuse.rules.simplify.views import bypassing, in_shape
+from circlefuse.rules.simplify.views import PORTABLE_RANK, bypassing, in_shape
 
 _MOST_SIBLINGS = 1024
 _MOST_DELEGATED_PIECES = 4
@@ -52,9 +52,8 @@ def merge_slices(op: Slicing, m: Match) -> Replacement:
     """x[a][b]  ⇒  x[a∘b]"""
 
     def composed(reader: Op) -> Value:
-        require(isinstance(reader, Slicing))
-        assert isinstance(reader, Slicing)
-        require(reader.x is op.outputs[0])
+        if not isinstance(reader, Slicing) or reader.x is not op.outputs[0]:
+            raise Decline
         return selection(reader).within(selection(op)).built(may_shrink=drops_axes(op) or drops_axes(reader))
 
     return bypassing(op, m, composed)
@@ -103,7 +102,7 @@ def reshape_before_split(op: ops.Split | ops.Unpack, m: Match) -> Replacement:
     rows = math.prod(op.x.type.shape[:axis])
     new_axis = _axis_after(rows, shape)
     joined = (*shape[:new_axis], shape[new_axis] * len(reshapes), *shape[new_axis + 1 :])
-    require(_is_splittable(op.x) and len(shape) <= max(op.x.type.rank, 4))
+    require(_is_splittable(op.x) and len(shape) <= max(op.x.type.rank, PORTABLE_RANK))
     m.absorbed.append(op)
     split = ops.Split(Const(np.int32(new_axis)), in_shape(op.x, joined), len(reshapes))
     return {reshape.outputs[0]: split.result(index) for index, reshape in enumerate(reshapes)}

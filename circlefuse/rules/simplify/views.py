@@ -1,22 +1,58 @@
 """Small helpers that the rules of this package share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
+from circlefuse import ops
 from circlefuse.ir import DYNAMIC, Const, Op, Shape, Tensor, Value, require
-from circlefuse.ops import reshape
+from circlefuse.ops.ranges import value_range
 from circlefuse.rewrite import Match
 from circlefuse.rewrite.match import is_rewritable
+
+PORTABLE_RANK = 4
+"""Every kernel and delegate works on this many axes."""
 
 
 def in_shape(x: Value, shape: Shape) -> Value:
     """`x` in a shape that holds as many elements, with no op if none is needed.
 
-    Dynamic dimensions must keep their order.
+    If several dimensions are dynamic, they must be those of `x`, in order.
     """
-    if x.type.shape == shape:
+    own = x.type.shape
+    if own == shape:
         return x
     require(0 not in shape)
-    return reshaped_constant(x, shape) if isinstance(x, Const) else reshape(x, shape)
+    if isinstance(x, Const):
+        return reshaped_constant(x, shape)
+    if shape.count(DYNAMIC) <= 1:
+        return ops.reshape(x, shape)
+    if dropped := dropped_axes(own, shape):
+        return ops.Squeeze(x, dropped)
+    added = dropped_axes(shape, own)
+    require(len(added) == 1)
+    return ops.ExpandDims(x, Const(added[0]))
+
+
+def has_known_shape(op: ops.Reshaping) -> bool:
+    """Whether the result's type says all that the op does, so that `in_shape` can stand in for it."""
+    return op.type.shape.count(DYNAMIC) <= 1 or not isinstance(op, ops.Reshape)
+
+
+def dropped_axes(longer: Shape, shorter: Shape) -> Shape:
+    """The axes of size 1 without which one shape is the other; none if there are no such."""
+    dropped, kept = [], 0
+    for axis, size in enumerate(longer):
+        if kept < len(shorter) and size == shorter[kept]:
+            kept += 1
+        elif size == 1:
+            dropped.append(axis)
+        else:
+            return ()
+    return tuple(dropped) if kept == len(shorter) else ()
+
+
+def at_rank(shape: Shape, rank: int) -> Shape:
+    """With the leading axes that broadcasting adds."""
+    return (1,) * (rank - len(shape)) + shape
 
 
 def reshaped_constant(const: Const, shape: Shape) -> Const:
@@ -44,6 +80,27 @@ def bypassing(op: Op, m: Match, without: Callable[[Op], Value]) -> dict[Tensor, 
     return results
 
 
-def replacing(op: Op, old: Value, new: Value) -> Op:
-    """`op` with the same result type, reading `new` wherever it read `old`."""
-    return op.with_inputs([new if value is old else value for value in op.inputs]).typed(*op.types)
+def substituted(op: Op, operands: Mapping[Value, Value]) -> Op:
+    """`op` with the same result type, on some other operands."""
+    return op.with_inputs([value and operands.get(value, value) for value in op.inputs]).typed(*op.types)
+
+
+def known_range(x: Value, m: Match) -> tuple[float, float]:
+    """Bounds on `x`. The ops that they rest on enter the match, so that the rewrite is checked with them."""
+    bounds = value_range(x, m.graph)
+    if isinstance(x, Const) or bounds == x.type.real_range:
+        return bounds
+    path, value = [], x
+    while (op := m.peek(value, Op)) is not None:
+        path.append(op)
+        if isinstance(op, ops.Clamp) or ops.activation_of(op) is not ops.Activation.NONE:
+            # A quantized clamp stops at the step nearest to its bound, which may lie beyond it.
+            if x.type.quant is not None and bounds[0] != 0:
+                break
+            m.seen_through += path
+            return bounds if x.type.quant is None else (0.0, x.type.real_range[1])
+        # An average of numbers at a bound can round to just beyond it.
+        if not isinstance(op, ops.Movement | ops.MaxPool2D | ops.ResizeNearestNeighbor):
+            break
+        value = op.x
+    return x.type.real_range
