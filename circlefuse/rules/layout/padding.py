@@ -5,22 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from circlefuse.ir import DYNAMIC, Const, Op, Quantization, Value, constant, require
-from circlefuse.ops import (
-    Clamp,
-    Conv2D,
-    Convolution,
-    MaxPool2D,
-    Pad,
-    Padded,
-    Padding,
-    PadV2,
-    Pair,
-    Window,
-    activation_of,
-)
+from circlefuse.ir import DYNAMIC, Const, Quantization, Value, constant, require
+from circlefuse.ops import Conv2D, Convolution, MaxPool2D, Pad, Padded, Padding, PadV2, Pair, Window
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.layout.weights import sums_exactly
+from circlefuse.rules.simplify.views import known_range
 from circlefuse.rules.views import parameters
 
 _NONE = (0, 0)
@@ -53,7 +42,7 @@ def pad_into_same(op: Convolution | MaxPool2D, m: Match) -> Value:
     batch, rows, columns, channels = pad.amounts
     require(batch == channels == _NONE and not op.is_padded)
     if isinstance(op, MaxPool2D):
-        require(_fill(pad) <= _lowest(pad.x, m), f"the fill of {pad.name} could be a maximum")
+        require(_fill(pad) <= known_range(pad.x, m)[0], f"the fill of {pad.name} could be a maximum")
     else:
         require(_fill(pad) == 0, f"{pad.name} does not fill with zeros")
     same = replace(op, x=pad.x, padding=Padding.SAME)
@@ -113,15 +102,6 @@ def pads_as_same(window: Window, amounts: Pair) -> bool:
 
 def _fill(pad: Padded) -> float:
     return float(constant(pad.fill).rounded_values.item()) if isinstance(pad, PadV2) else 0.0
-
-
-def _lowest(x: Value, m: Match) -> float:
-    """A bound below `x`. A RELU that gives it enters the match, so that the rewrite is checked with it."""
-    low, op = x.type.real_range[0], m.peek(x, Op)
-    if op is None or low >= 0 or (op.bounds if isinstance(op, Clamp) else activation_of(op)).low != 0:
-        return low
-    m.seen_through.append(op)
-    return 0.0
 
 
 def _with_zero_filters(weights: Const, added: Pair) -> Const:
