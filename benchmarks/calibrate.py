@@ -39,6 +39,7 @@ _BUILTIN = Table("builtin")
 _IMAGES = ((2, 8), (4, 256), (8, 160), (14, 64), (28, 24), (48, 16), (40, 4))  # size and channels
 _NPU_IMAGES = (*_IMAGES, (24, 128), (32, 64))  # below these, an NPU waits for weights more than it computes
 _LANES = (1, 4, 8, 16, 32)
+_NPU_LANES = (8, 16, 32)  # an NPU convolves whole blocks of channels, which few of the sizes above show
 _REFITS = 4
 _RESOLUTION = 100  # nanoseconds or cycles; no error is judged relative to less
 
@@ -83,13 +84,13 @@ def _kernels(name: str, precisions: Sequence[str], measure: Measure) -> dict[str
     kernels: dict[str, dict[str, Row]] = defaultdict(dict)
     errors = []
     for (kernel, precision), seen in sorted(samples.items()):
-        row = kernels[kernel][precision] = _fit(seen)
+        row = kernels[kernel][precision] = _fit(seen, _NPU_LANES if name in _NPUS and "DEPTHWISE" in kernel else _LANES)
         errors += [abs(row.price(op) - time) / (time + _RESOLUTION) for op, time in seen]
     print(f"{name}: {len(errors)} ops in {len(samples)} rows, with a median error of {median(errors):.0%}")
     return kernels
 
 
-def _fit(samples: Sequence[Sample]) -> Row:
+def _fit(samples: Sequence[Sample], choices: Sequence[int]) -> Row:
     """The rates, none negative, and the number of lanes that leave the least relative error."""
     times = np.array([time for _, time in samples])
 
@@ -101,7 +102,7 @@ def _fit(samples: Sequence[Sample]) -> Row:
             sizes = np.maximum(work @ rates, times) + _RESOLUTION
         return residual, Row(lanes, Work(*(float(f"{rate:.3g}") for rate in rates)))
 
-    return min(map(fit, _LANES))[1]
+    return min(map(fit, choices))[1]
 
 
 def _op_versions(worker: Worker) -> dict[str, int]:

@@ -30,6 +30,9 @@ _WIDEST_PADDED_AVERAGE = 8
 _TALLEST_WINDOW = 256
 _LONGEST_MEAN = 4096
 
+# A reshape between two NPU ops is next to free. Moved between two CPU ops, it becomes a partition.
+_SKIPPED = frozenset(["remove_reshapes"])
+
 _CORTEX_M = TFLM.derive("tflm", cost=lambda _, cost: cost * _CYCLES_PER_HOST_NANOSECOND + _SPLIT)
 
 
@@ -90,7 +93,8 @@ def _doubles(op: ops.Resize) -> bool:
 def _npu(name: str, unmeasured: frozenset[str], *own: Limit) -> Profile:
     table = Table(name)
     shared = (_tensors, partial(table.lacks_kind, unmeasured=unmeasured), table.lacks_precision)
-    return Profile(name, (*shared, limits.constant_parameters, _shared_options, *own), table.price, _CORTEX_M)
+    options = (limits.constant_parameters, _shared_options, *own)
+    return Profile(name, (*shared, *options), table.price, _CORTEX_M, _SKIPPED)
 
 
 ETHOS_U55 = _npu("ethos-u55", _UNMEASURED, _options_before_u85)

@@ -1,7 +1,7 @@
 """LiteRT's builtin kernels, and XNNPACK in front of them. Costs are nanoseconds."""
 
 from circlefuse import ops
-from circlefuse.ir import FLOAT32, Const, Decline, Decode, Op, integers
+from circlefuse.ir import FLOAT32, INT16, Const, Decline, Decode, Op, integers
 from circlefuse.targets import limits
 from circlefuse.targets.profile import Profile
 from circlefuse.targets.table import Table
@@ -18,9 +18,10 @@ _MEDIAPIPE = frozenset(
 _UNTYPED = frozenset(["ASSIGN_VARIABLE", "READ_VARIABLE", "VAR_HANDLE", "STABLEHLO_COMPOSITE"])
 _UNMEASURED = frozenset(["DEPTH_TO_SPACE", "SPACE_TO_DEPTH", *_MEDIAPIPE, *_UNTYPED])
 
-# A split takes only microseconds by itself. It is priced higher because it also ends XNNPACK's own
-# fusions and its reuse of memory, and so that no saving on small tensors ever buys one.
-_SPLIT = 50_000
+# A fallback counts for more than its own time, since it also ends XNNPACK's fusions and its reuse of
+# memory. So no ordinary saving buys a new partition, and nothing much slower is taken to avoid one.
+_SPLIT = 2_000
+_FALLBACK_HANDICAP = 3
 _MOST_PARTS = {"CONCATENATION": 5, "SPLIT": 4}
 _HIGHEST_RANK = 6
 
@@ -41,7 +42,7 @@ def _types(op: Op) -> str | None:
         return None
     if precision_of(op) is None:
         return "it takes only float and quantized tensors"
-    if isinstance(op, ops.Quantize) and op.x.type.dtype not in (FLOAT32, op.type.dtype):
+    if isinstance(op, ops.Quantize) and (op.x.type.dtype not in (FLOAT32, op.type.dtype) or op.type.dtype is INT16):
         return f"it does not convert {op.x.type.dtype} to {op.type.dtype}"
     if any(type.rank > _HIGHEST_RANK for type in result_types(op)):
         return f"its result has more than {_HIGHEST_RANK} dimensions"
@@ -104,5 +105,5 @@ XNNPACK = Profile(
         _scales,
     ),
     _XNNPACK_KERNELS.price,
-    host=BUILTIN.derive("builtin", cost=lambda _, cost: cost + _SPLIT),
+    host=BUILTIN.derive("builtin", cost=lambda _, cost: cost * _FALLBACK_HANDICAP + _SPLIT),
 )

@@ -173,6 +173,7 @@ def test_a_hybrid_conv_with_one_scale_is_widened_unless_its_weights_only_claim_t
 
     assert not fallbacks(applies(widen_hybrid_weights, conv(np.int8), **XNNPACK))
     declines(widen_hybrid_weights, conv(np.uint8), **XNNPACK)
+    declines(widen_hybrid_weights, replace(conv(np.int8), x=image(1)), because="reading the weights", **XNNPACK)
 
 
 def test_verification_catches_wrong_precisions():

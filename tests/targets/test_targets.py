@@ -116,6 +116,18 @@ def test_a_float_batch_norm_folds_on_every_target(name):
     applies(PIPELINE, y, leaving=[ops.Conv2D], target=name)
 
 
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_target_skips_only_rules_that_exist(name):
+    assert TARGETS[name].skipped <= {rule.name for rule in PIPELINE.rules}
+
+
+def test_the_default_target_adds_ops_only_when_asked_to():
+    model = model_of(ops.HardSwish(tensor(1, 8, 8, 4)), "int8")
+    options = {"requantize": True, "verify": False}
+    assert not circlefuse.optimize(model, **options).journal.changed
+    assert circlefuse.optimize(model, enable=["compute_in_float"], **options).journal.changed
+
+
 def test_a_target_can_be_derived():
     y, portable = batch_norm(tensor(1, 4, 4, 64)), target_named("Portable")
     applies(PIPELINE, y, target=portable.derive("same"))

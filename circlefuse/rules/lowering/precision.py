@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from circlefuse.ir import INT8, Const, TensorType, Value, constant, require
+from circlefuse.ir import DYNAMIC, INT8, Const, TensorType, Value, constant, require
 from circlefuse.ops import (
     AveragePool2D,
     Conversion,
@@ -26,6 +26,8 @@ from circlefuse.ops.ranges import is_implied
 from circlefuse.rewrite import Match, rule
 
 _Widenable = Unary | Softmax | AveragePool2D | Div | Maximum | Minimum | Prelu | SquaredDifference
+
+_LEAST_PIXELS = 16
 
 
 @rule
@@ -66,6 +68,9 @@ def widen_hybrid_weights(conv: Convolution, m: Match) -> Value:
     # Old files declare such weights uint8, which kernels read as int8 and DEQUANTIZE does not.
     require(conv.is_hybrid and weights.type.dtype is INT8 and not weights.is_packed)
     require(grid and not any(grid.zero_points) and (isinstance(conv, DepthwiseConv2D) or not grid.per_channel))
+    _, height, width, _ = conv.type.shape
+    is_reused = isinstance(conv, DepthwiseConv2D) or DYNAMIC in (height, width) or height * width >= _LEAST_PIXELS
+    require(is_reused, "its time goes into reading the weights, which would be four times as large")
     return replace(conv, weights=weights.decoded())
 
 
