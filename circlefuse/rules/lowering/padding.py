@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from circlefuse.ir import INT32, INT64, Const, Op, Value, constant, require
+from circlefuse.ir import INT32, INT64, Const, Value, constant, require
 from circlefuse.ops import Concatenation, MaxPool2D, Pad, Padded, Padding, PadV2
 from circlefuse.ops.axes import with_dim
-from circlefuse.ops.ranges import value_range
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.layout.padding import paddings
+from circlefuse.rules.simplify.views import known_range
 
 _MOST_FILLED = 1 << 20
 
@@ -39,9 +39,7 @@ def pad_max_pool_with_zeros(pool: MaxPool2D, m: Match) -> Value:
     """
     pad = m.absorb(pool.x, PadV2)
     require(pad.type.is_real and _fill(pad).rounded_values.item() <= 0)
-    require(value_range(pad.x, m.graph)[0] >= 0, f"the input of {pad.name} may be negative")
-    if m.peek(pad.x, Op):
-        m.through(pad.x, Op, activation=True)  # so that the rewrite is checked with the clamp
+    require(known_range(pad.x, m)[0] >= 0, f"the input of {pad.name} may be negative")
     windows = zip(pad.amounts, (1, *pool.kernel, 1), strict=True)
     sees_input = pool.padding is Padding.VALID and all(max(amounts) < size for amounts, size in windows)
     require(sees_input, "some window may hold nothing but padding")
