@@ -17,7 +17,8 @@ _PAIRS = {
     "kernel": ("filter_height", "filter_width"),
 }
 _INDICES = frozenset([
-    "axis", "begin", "block_shape", "crops", "end", "multiples", "output_shape", "paddings", "perm", "size", "sizes", "strides",
+    "axis", "begin", "block_shape", "crops", "end", "multiples", "output_shape", "paddings", "perm", "size", "sizes",
+    "strides",
 ])  # fmt: skip
 _RENAMED = {"activation": "fused_activation_function"}
 _DERIVED = ("depth_multiplier", "values_count")  # records compute these from their operands

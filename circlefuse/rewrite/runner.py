@@ -162,7 +162,7 @@ class _Runner:
                 decline.__traceback__ = None  # a rule that kept it to raise later has made a cycle
             except (CirclefuseError, MemoryError):
                 raise
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 raise RuleError(f"the rule {rule.name} failed on {op.kind} {op.name!r}: {error!r}") from error
             if m.absorbed or m.seen_through:
                 m = Match(self._model, self._graph, op, exact=False)

@@ -1,7 +1,7 @@
 """The user's own inputs, from an .npz or .npy file or from arrays."""
 
 import os
-import zipfile
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -12,10 +12,11 @@ from circlefuse.errors import UsageError
 from circlefuse.ir import DYNAMIC, STRING, Array, Model, Tensor
 from circlefuse.ir.encoding import quantize
 from circlefuse.ir.types import may_be_equal
+from circlefuse.limits import GIB, current_limits, exceeded
 from circlefuse.verify.probes import require_room
 from circlefuse.verify.runtimes import Call
 
-Samples: TypeAlias = str | os.PathLike[str] | Mapping[str, npt.ArrayLike]
+Samples: TypeAlias = str | os.PathLike[str] | Mapping[str, npt.ArrayLike] | Array
 
 
 def sample_calls(model: Model, samples: Samples) -> list[Call]:
@@ -36,28 +37,42 @@ def sample_calls(model: Model, samples: Samples) -> list[Call]:
 
 
 def load_samples(samples: Samples) -> dict[str, Array]:
-    if isinstance(samples, Mapping):
-        return {name: np.asarray(value) for name, value in samples.items()}
+    if isinstance(samples, str | os.PathLike):
+        return _read(samples)
+    named = samples if isinstance(samples, Mapping) else {"arr_0": samples}
     try:
-        loaded = np.load(samples, allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return {"arr_0": loaded}
-        with loaded:
-            return {name: np.asarray(loaded[name]) for name in loaded.files}
+        return {name: np.asarray(value) for name, value in named.items()}
+    except ValueError:
+        raise UsageError("the samples of one input differ in shape") from None
+
+
+def _read(path: str | os.PathLike[str]) -> dict[str, Array]:
+    try:
+        with open(path, "rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return {"arr_0": loaded}
+            size = sum(member.file_size for member in loaded.zip.infolist())
+            if size <= current_limits().memory * GIB:
+                return {name: np.asarray(loaded[name]) for name in loaded.files}
     except OSError as error:
-        raise UsageError(f"cannot read the samples {samples}: {error.strerror or error}") from None
-    except (ValueError, EOFError, zipfile.BadZipFile):
-        raise UsageError(f"the samples {samples} are not an .npz or .npy file of plain arrays") from None
+        raise UsageError(f"cannot read the samples {path}: {error.strerror or error}") from None
+    except Exception as error:  # numpy, zipfile and zlib each have several ways to say that a file is damaged
+        cause = "; Python objects are never unpickled" if "Object arrays" in str(error) else ""
+        raise UsageError(f"the samples {path} are not an .npz or .npy file of plain arrays{cause}") from None
+    raise exceeded("memory", f"the samples {path} unpack to {size / GIB:,.3g} GiB")
 
 
 def _keys(model: Model, arrays: Mapping[str, Array]) -> list[str]:
-    """The array for each input: by its name, by its name in a signature, or by position."""
+    """The array for each input: by its name or its name in a signature, in any letter case, or by position."""
     inputs = model.graphs[0].inputs
     aliases = {port.tensor: port.name for s in model.signatures if s.subgraph == 0 for port in s.inputs}
-    keys = [
-        next((key for key in (tensor.name, aliases.get(tensor), f"arr_{i}") if key in arrays), None)
-        for i, tensor in enumerate(inputs)
-    ]
+    spellings = {key.casefold(): key for key in arrays} | {key: key for key in arrays}
+    names = Counter(tensor.name for tensor in inputs)
+    keys = []
+    for i, tensor in enumerate(inputs):
+        exact = [*([tensor.name] if names[tensor.name] == 1 else []), aliases.get(tensor, f"arr_{i}"), f"arr_{i}"]
+        keys.append(next((spellings[name] for name in (*exact, *map(str.casefold, exact)) if name in spellings), None))
     if keys == [None]:  # a lone input takes a lone array, whatever its name
         fitting = [key for key, array in arrays.items() if len(arrays) == 1 or key in ("x", "input")]
         keys = [*fitting[:1]] or keys
@@ -90,7 +105,7 @@ def _converted(array: Array, key: str, tensor: Tensor) -> Array:
         return np.char.encode(array, "utf-8") if kind == "U" else array
     if type.dtype.numpy is not None and kind in "biuf":
         if kind == "f" and type.quant is not None:
-            return quantize(array, type.quant, type.dtype)
+            return quantize(np.nan_to_num(array), type.quant, type.dtype)
         with np.errstate(all="ignore"):
             converted = array.astype(type.dtype.numpy)
         if converted.dtype.kind == "f" or np.array_equal(converted, array):
