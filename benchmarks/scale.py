@@ -109,8 +109,8 @@ class Bench:
 
 
 def chain(bench):
-    """30,000 ops of conv → mul → add, without verification"""
-    model = bench.model("chain", 30_000)
+    """30,000 ops of 3×3 conv → mul → add, without verification"""
+    model, pointwise = bench.model("chain", 30_000), bench.model("pointwise_chain", 30_000)
     ours, utils = bench.measure(
         {
             "circlefuse": bench.optimize(model, "--no-verify"),
@@ -118,6 +118,7 @@ def chain(bench):
         }
     )
     bench.goal("CPU ÷ flatbuffer_utils", ours.cpu / utils.cpu, 0.5, ours, utils)
+    bench.measure({"circlefuse, with 1×1 convs that merge too": bench.optimize(pointwise, "--no-verify")}, repeats=1)
     if bench.peer:
         (peer,) = bench.measure({"litert-converter": bench.script(bench.peer, CONVERTER, model)}, repeats=1)
         bench.goal("CPU ÷ litert-converter", ours.cpu / peer.cpu, 0.1, ours, peer)
@@ -145,7 +146,8 @@ def weights(bench):
 def huge(bench):
     """2.25 GiB of weights, with verification"""
     model, report = bench.model("weights", 2304), bench.folder / "report.json"
-    bench.measure({"flatbuffer_utils, read and write": bench.script(sys.executable, FLATBUFFER_UTILS, model)}, 1)
+    capped = f"import resource; resource.setrlimit(resource.RLIMIT_CPU, (30, 30)){FLATBUFFER_UTILS}"
+    bench.measure({"flatbuffer_utils, stopped after 30 s": bench.script(sys.executable, capped, model)}, 1)
     (ours,) = bench.measure({"circlefuse": bench.optimize(model, "--report", report)}, 1)
     run = json.loads(report.read_text()) if ours.succeeded else {}
     steps = {

@@ -1,0 +1,82 @@
+"""A damaged file gives a one-line error or a sound result. Each case below is a kind that has gone wrong."""
+
+import random
+
+import numpy as np
+import pytest
+
+import circlefuse
+from circlefuse import ModelError
+from circlefuse.formats.dialect import TFLITE
+from circlefuse.formats.encoder import Encoder
+from circlefuse.formats.files import joined
+from circlefuse.ir import FLOAT32, INT32, Blob, Const, Opaque, TensorType
+from circlefuse.ops import Add, Mean, Mul, Pad, Rsqrt, Tanh
+from circlefuse.ops.movement import vector
+from circlefuse.testing import model_of, randn, tensor
+from tests.formats import bindings as b
+from tests.reliability import models
+from tests.reliability.mutations import exercise, mutated, seeds
+
+
+def test_mutated_models_and_traces():
+    rng, originals = random.Random(0), seeds()
+    taken = [exercise(mutated(rng.choice(originals), rng)) for _ in range(200)]
+    assert 40 < sum(taken) < 160
+
+
+def test_every_truncation_is_refused():
+    data = b.pack(b.small_model())
+    for length in range(len(data) - 4):  # the builder pads its end
+        with pytest.raises(ModelError):
+            circlefuse.load(data[:length])
+
+
+def test_buffers_that_share_their_bytes_are_written_once():
+    blob = Blob(bytes(100_000))
+    graph = {"tensors": [{"shape": (25_000,), "buffer": i + 1} for i in range(500)], "outputs": range(500)}
+    data = joined(Encoder(TFLITE, TFLITE).encode({"subgraphs": [graph], "buffers": [{}, *[{"data": blob}] * 500]}))
+    assert len(circlefuse.to_bytes(circlefuse.load(data).copy())) < 200_000
+
+
+def test_a_loop_body_is_not_believed_about_shapes_that_its_caller_does_not_give():
+    for body_shape, is_known in (((2, 4), True), ((1, 4), False)):
+        body = circlefuse.load(b.pack(models.with_loop(body_shape))).graphs[2]
+        assert body.inputs[0].type.ranked == body.outputs[0].type.is_static == is_known
+
+
+def test_a_loop_body_that_writes_its_own_input_is_read_in_finite_time():
+    model = models.with_loop((1, 4))
+    body = model.subgraphs[2]
+    body.tensors.append(b.tensor("c", [4], buffer=1))
+    body.operators.insert(0, b.operator(2, [2], [0]))
+    assert "written twice" in circlefuse.load(b.pack(model)).frozen
+
+
+def test_an_index_operand_of_floats_leaves_the_op_opaque():
+    x = tensor(2, 4)
+    (op,) = model_of(Pad(x, Const(np.zeros((2, 2)))).typed(x.type)).ops()
+    assert isinstance(op, Opaque)
+
+
+def test_an_inlined_op_on_an_operand_of_unknown_rank_is_not_malformed():
+    x = tensor(2, 4)
+    model = model_of(Add(Opaque((x,), "CUSTOM:unknown", has_effect=True).typed(x.type), randn(4))).copy()
+    unknown, add = model.ops()
+    unknown.outputs[0].type = TensorType((), FLOAT32, ranked=False)
+    add.wire = None
+    assert len(list(circlefuse.load(model).ops())) == 2
+
+
+@pytest.mark.xfail(strict=True, raises=circlefuse.RuleError)
+def test_a_shape_op_with_two_operands_is_left_alone():
+    shape = Opaque((Tanh(tensor(2, 4)), vector((1,))), "SHAPE").typed(TensorType((2,), INT32))
+    assert not circlefuse.optimize(model_of(shape), verify=False).journal.patches
+
+
+@pytest.mark.xfail(strict=True, raises=circlefuse.RuleError)
+def test_an_epsilon_that_does_not_fit_the_input_is_no_norm():
+    x = tensor(1, 1, 4)
+    model = model_of(Rsqrt(Add(Mean(Mul(x, x), vector((-1,))), randn(5))))
+    result = circlefuse.optimize(model, verify=False, target="circle")
+    assert not [patch for patch in result.journal.patches if "norm" in patch.rule]
