@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
 from circlefuse.ir import Blob, Const, Graph, Op, Opaque, Value, require
-from circlefuse.ops import Add, Maximum, Minimum, Mul
+from circlefuse.ops import Add, Maximum, Minimum, Mul, Reshape
 from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rewrite.match import is_rewritable
 
@@ -35,6 +35,8 @@ def merge_duplicates(op: Op, m: Match) -> Replacement:
     twin = _twin(op, seen, m.graph)
     require(twin is not op)
     kept, duplicate = sorted((op, twin), key=m.graph.position)
+    # Two model outputs stay two tensors, and a RESHAPE is the cheapest way to have that.
+    require(not isinstance(op, Reshape) or not m.graph.exposed.issuperset((*op.outputs, *twin.outputs)))
     m.seen_through.append(kept)
     return dict(zip(duplicate.outputs, kept.outputs, strict=True))
 

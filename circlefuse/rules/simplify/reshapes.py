@@ -25,6 +25,7 @@ def simplify_reshape(op: ops.Reshaping | _Stretching, m: Match) -> Value:
         require(op.x.type.is_static and op.type.is_static and op.x.type.size == op.type.size)
     elif isinstance(op, ops.Reshape):
         require(op.x.type.shape == op.type.shape and has_known_shape(op))
+        require(not m.graph.exposed.issuperset((op.input_tensors[0], *op.outputs)))  # it keeps two outputs apart
     else:
         require(op.type.shape.count(DYNAMIC) <= 1)
     return in_shape(op.x, op.type.shape)
