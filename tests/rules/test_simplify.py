@@ -14,6 +14,7 @@ from circlefuse.testing import ENCODINGS, applies, catches, declines, positive, 
 
 RULES = {rule.name: rule for rule in SIMPLIFY}
 GRID, COARSE = Quantization.of(0.05, 3), Quantization.of(0.08, -5)
+MAGIC = Const(1.5 * 2**23)
 
 
 def image(batch=1):
@@ -238,6 +239,10 @@ TRAPS = {
     "an ordering that may meet a NaN": lambda: negated(ops.Less(image(), image())),
     "a shift after an activation": lambda: ops.Add(
         ops.Add(tensor(3, 4), dense(tensor(3, 8), activation=ops.Activation.RELU)), randn(4)
+    ),
+    "rounding by a large constant": lambda: ops.Sub(ops.Add(ops.Add(dense(tensor(3, 8)), tensor(3, 4)), MAGIC), MAGIC),
+    "rounding by a large matrix": lambda: ops.Add(
+        ops.Add(tensor(3, 4), Const(MAGIC.values + zeros(3, 4).values)), Const(-MAGIC.values)
     ),
     "fake quantization": lambda: ops.Tanh(ops.Dequantize(quantized(image()))),
 }

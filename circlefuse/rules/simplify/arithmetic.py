@@ -27,6 +27,8 @@ from circlefuse.rules.views import affine, parameters, split_constant
 # The types between which every runtime casts, each with those that hold all of its values.
 _WIDER = {BOOL: (UINT8, INT32, INT64, FLOAT32), UINT8: (INT32, INT64, FLOAT32), INT32: (INT64,)}
 
+_LARGEST_SHIFT = 1 << 10
+
 _OPPOSITES: dict[type[Op], type[ops.Comparison]] = {
     one: other
     for pair in ((ops.Equal, ops.NotEqual), (ops.Less, ops.GreaterEqual), (ops.Greater, ops.LessEqual))
@@ -114,6 +116,8 @@ def merge_constant_operands(op: ops.Add | ops.Mul, m: Match) -> Value:
     require(np.prod(np.broadcast_shapes(a.type.shape, b.type.shape)) <= max(a.type.size, b.type.size))
     combine = np.add if isinstance(op, ops.Add) else np.multiply
     if not m.exact:
+        if isinstance(op, ops.Add):
+            _require_modest(a.values)
         return replace(op, a=x, b=_no_larger(combine(a.values, b.values), a, b))
     wide = combine(a.values.astype(np.float64), b.values)
     require(np.all(np.abs(wide) < op.type.dtype.limits[1]), f"the new constant overflows {op.type.dtype}")
@@ -130,7 +134,8 @@ def fold_shift_into_summand(op: ops.Add | ops.Sub, m: Match) -> Value:
     if total is None or op.type.dtype is not FLOAT32:
         raise Decline
     _, scale, shift = affine(op)
-    require((scale == 1).all() and total.a is not total.b)
+    require((scale == 1).all() and total.a is not total.b and not any(isinstance(v, Const) for v in total.inputs))
+    _require_modest(shift)
     for summand, other in ((total.a, total.b), (total.b, total.a)):
         f = m.peek(summand, ops.Linear)
         is_free = f is not None and f.activation is ops.Activation.NONE and m.is_private(summand)
@@ -168,6 +173,11 @@ def merge_casts(op: ops.Cast, m: Match) -> Value:
     require(op.x.type.dtype in _WIDER.get(x.type.dtype, ()) and not any(v.type.quant for v in (x, op.x, op)))
     require(op.type.dtype in (x.type.dtype, BOOL, INT32, INT64, FLOAT32))
     return x if x.type.dtype is op.type.dtype else ops.Cast(x, x.type.dtype, op.type.dtype).typed(op.type)
+
+
+def _require_modest(shift: Array) -> None:
+    """Adding a large constant rounds, and models use that: (x + 1.5·2²³) − 1.5·2²³ is the integer nearest to x."""
+    require(np.all(np.abs(shift) <= _LARGEST_SHIFT), "the constant is so large that the order of the sums matters")
 
 
 def _no_larger(values: Array, *operands: Const) -> Const:
