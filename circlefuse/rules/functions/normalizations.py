@@ -14,7 +14,6 @@ import numpy as np
 
 from circlefuse import ops
 from circlefuse.ir import DYNAMIC, FLOAT32, Array, Const, Decline, Op, Shape, Value, require
-from circlefuse.ir.types import broadcast_shapes
 from circlefuse.ops import Activation
 from circlefuse.rewrite import Match
 from circlefuse.rewrite.pattern_constants import scalar_operand
@@ -147,7 +146,9 @@ class _Moments(Expansion):
     def coefficient(self, const: Const, reader: Op) -> Array:
         if scalar_operand(const, reader) is not None or not self._is_aligned(_largest_operand(reader).type.shape):
             return super().coefficient(const, reader)
-        require(broadcast_shapes(self._shape, const.type.shape) == self._shape and np.isfinite(const.values).all())
+        dims = zip(reversed(const.type.shape), reversed(self._shape), strict=False)
+        require(const.type.rank <= len(self._shape) and all(size in (1, full) for size, full in dims))
+        require(np.isfinite(const.values).all())
         return const.values
 
     def reciprocal(self, divisor: Polynomial) -> Polynomial:
