@@ -32,9 +32,11 @@ from circlefuse.ops import (
 from circlefuse.rewrite import Match, Rule
 from circlefuse.rewrite.patterns import either, lit, one_of, pattern, shared, where
 from circlefuse.rules.fusion.activations import fuse_activation
+from circlefuse.targets import Profile
 from circlefuse.testing import ENCODINGS, applies, catches, declines, randn, tensor
 
 RELU, RELU6 = Activation.RELU, Activation.RELU6
+FEWEST_OPS = Profile("fewest ops", (), lambda op: 1)  # on a CPU, a quantized HARD_SWISH is no gain
 
 
 @pattern
@@ -64,7 +66,14 @@ def test_a_pair_is_an_ordinary_rule():
 
 @pytest.mark.parametrize("encoding", [encoding for encoding in ENCODINGS if encoding != "int16"])
 def test_a_pattern_builds_its_own_test_model_and_matches_in_every_encoding(encoding):
-    applies(fuse_hard_swish, hard_swish(tensor(4, 64)), leaving=[HardSwish], encoding=encoding, requantize=True)
+    applies(
+        fuse_hard_swish,
+        hard_swish(tensor(4, 64)),
+        leaving=[HardSwish],
+        encoding=encoding,
+        requantize=True,
+        target=FEWEST_OPS,
+    )
 
 
 @pytest.mark.parametrize("swaps", range(8))
@@ -326,7 +335,13 @@ def test_sub_patterns_alternatives_and_several_pairs():
 def test_flags():
     assert (to_relu.exact, to_relu.opt_in, negate_weights.exact, negate_weights.opt_in) == (True, False, False, True)
     assert one_of("both", to_relu, negate_weights).opt_in
-    declines(fuse_hard_swish, hard_swish(tensor(4, 8)), encoding="int8", because="quantized values would change")
+    declines(
+        fuse_hard_swish,
+        hard_swish(tensor(4, 8)),
+        encoding="int8",
+        target=FEWEST_OPS,
+        because="quantized values would change",
+    )
 
 
 def test_a_quantized_range_stands_for_an_activation():
@@ -337,7 +352,7 @@ def test_a_quantized_range_stands_for_an_activation():
 
     gate = typed(Add(x, lit(3)), 0, 6)
     y = typed(Mul(typed(Mul(x, gate), -3, 23), lit(1 / 6)), -0.5, 3.9)
-    applies(fuse_hard_swish, y, leaving=[HardSwish], requantize=True)
+    applies(fuse_hard_swish, y, leaving=[HardSwish], requantize=True, target=FEWEST_OPS)
 
 
 def unused(x: Value, y: Value):
