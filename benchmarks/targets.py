@@ -11,6 +11,7 @@ Vela's estimates, the peer's results and the ResNet50 are kept in --cache.
 import argparse
 import hashlib
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -65,9 +66,13 @@ class Change(NamedTuple):
     is_estimate: bool = False
 
     @property
-    def is_slower(self) -> bool:
+    def is_comparable(self) -> bool:
         """Vela counts no cycles on the CPU, so an op that moves to the NPU only seems to cost time."""
-        return self.ratio.is_slower and not (self.is_estimate and self.fallbacks[1] < self.fallbacks[0])
+        return not self.is_estimate or (self.fallbacks[0] == self.fallbacks[1] and 0 < self.ratio.value < math.inf)
+
+    @property
+    def is_slower(self) -> bool:
+        return self.is_comparable and self.ratio.is_slower
 
     @property
     def is_split(self) -> bool:
@@ -172,7 +177,7 @@ def sweep(bench: Bench, folder: Path, targets: Sequence[str], with_peer: bool) -
             except (CirclefuseError, RunError) as error:
                 print(f"{target}: {path.name}: left out: {error}", file=sys.stderr)
                 continue
-            is_fault = change.is_slower or change.is_split
+            is_fault = change.is_slower or change.is_split or (change.is_estimate and change.falls_back_more)
             faults += is_fault
             if change != Change():
                 print(f"{target}: {path.name}: {change}{' FAULT' * is_fault}", file=sys.stderr)
@@ -195,11 +200,10 @@ def _is_quantized(model: Model) -> bool:
 
 
 def _summary(target: str, tool: str, changes: dict[str, Change]) -> str:
-    """A model that the NPU takes nothing of, before or after, has no ratio."""
-    ratios = {name: c.ratio.value for name, c in changes.items() if 0 < c.ratio.value < float("inf")}
+    ratios = {name: change.ratio.value for name, change in changes.items() if change.is_comparable}
     best, worst = min(ratios, key=ratios.__getitem__), max(ratios, key=ratios.__getitem__)
     cells = (
-        *(target, tool, len(changes), f"{geometric_mean(ratios.values()):.3f}"),
+        *(target, tool, len(ratios), f"{geometric_mean(ratios.values()):.3f}"),
         *(f"{ratios[name]:.2f} ({name})" for name in (best, worst)),
         sum(change.is_slower for change in changes.values()),
         sum(change.is_split for change in changes.values()),
