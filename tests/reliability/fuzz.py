@@ -19,7 +19,7 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["circlefuse.formats", "circlefuse.ir.trace", "circlefuse.ops"]):
+with atheris.instrument_imports(include=["circlefuse"]):
     import circlefuse.api  # noqa: F401
 
 from tests.reliability.mutations import exercise, mutated, seeds
