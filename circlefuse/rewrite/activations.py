@@ -3,15 +3,14 @@
 from dataclasses import replace
 
 from circlefuse.ir import Op, TensorType, Value
-from circlefuse.ops import Activation, Fusable, activation_of, clamp
+from circlefuse.ops import Activation, Fusable, clamp
 from circlefuse.ops.ranges import is_implied
 from circlefuse.rewrite.target import Target
 
 
 def without_activation(op: Op) -> Op:
-    if activation_of(op) is Activation.NONE:
+    if not isinstance(op, Fusable) or op.activation is Activation.NONE:
         return op
-    assert isinstance(op, Fusable)
     return replace(op, activation=Activation.NONE).typed(op.type)
 
 

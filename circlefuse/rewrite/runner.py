@@ -116,9 +116,12 @@ class _Runner:
     def _run_stage(self, stage: Stage) -> bool:
         """Visit every op, and then the neighbours of each change. Returns whether there was any."""
         graph, changed = self._graph, False
+        by_root = stage.rules_by_root(self._census)
+        if not (self._has_unknown_shapes or any(by_root.values())):
+            return False
         ops = graph.nodes()
         pending = deque(reversed(ops) if stage.backward else ops)
-        queued, by_root = set(ops), stage.rules_by_root(self._census)
+        queued = set(ops)
         while pending:
             op = pending.popleft()
             queued.discard(op)
@@ -145,7 +148,7 @@ class _Runner:
 
     def _first_patch(self, op: Op, rules: Sequence[Rule]) -> Patch | None:
         """Nearly every attempt is declined at once, so all that the attempts can share is made before them."""
-        if isinstance(op, Decode) or not op.outputs or not is_rewritable(op):
+        if not (op.is_cleared or is_rewritable(op)) or isinstance(op, Decode) or not op.outputs:
             return None
         refusals, bare = self._journal.refusals, without_activation(op)
         m = Match(self._model, self._graph, op, exact=False)
