@@ -6,7 +6,7 @@ missing, stale, or static where the truth is dynamic. Rules must not believe tho
 
 from circlefuse.ir import DYNAMIC, Const, Decline, Op, Tensor, TensorType
 from circlefuse.ir.types import may_be_equal
-from circlefuse.ops.effects import is_sized_by_data
+from circlefuse.ops.effects import is_sized_by_data, keeps_shape, moves_pixels
 
 
 def settle_types(op: Op) -> bool:
@@ -24,7 +24,8 @@ def settle_types(op: Op) -> bool:
         if inferred is None:
             tensor.type = _believed(tensor, op)
         elif inferred[index].shape != tensor.type.shape or not tensor.type.ranked:
-            tensor.type = _merged(inferred[index], tensor.type if _is_vouched_for(tensor) else None, tensor.type)
+            is_trusted = _is_vouched_for(tensor) and not _is_outdated(op)
+            tensor.type = _merged(inferred[index], tensor.type if is_trusted else None, tensor.type)
     return True
 
 
@@ -47,7 +48,7 @@ def _inferred(op: Op) -> tuple[TensorType, ...] | None:
     if not all(tensor.type.ranked for tensor in op.input_tensors):
         return None
     try:
-        inferred = op.infer_all()
+        inferred = (op.input_tensors[0].type,) if keeps_shape(op.kind) else op.infer_all()
     except Decline:
         return None
     if len(inferred) != len(op.outputs) or any(min(type.shape, default=0) < DYNAMIC for type in inferred):
@@ -67,10 +68,31 @@ def _is_vouched_for(tensor: Tensor) -> bool:
     return tensor.wire is not None and bool(tensor.wire.get("shape_signature"))
 
 
+def _is_outdated(op: Op) -> bool:
+    """Whether the file stored this op's results for other operands, as when someone has edited an input's shape."""
+    if moves_pixels(op.kind) and op.input_tensors and op.outputs:
+        x, result = op.input_tensors[0].type, op.type
+        if x.is_static and (x.shape[:1], x.size) != (result.shape[:1], result.size):
+            return True
+    return any(map(_belies_its_file, op.input_tensors))
+
+
+def _belies_its_file(tensor: Tensor) -> bool:
+    wire, type = tensor.wire or {}, tensor.type
+    stored = wire.get("shape_signature") or wire.get("shape")
+    if not stored or not type.ranked or isinstance(tensor, Const):
+        return False
+    return len(stored) != type.rank or any(a not in (b, DYNAMIC) for a, b in zip(stored, type.shape, strict=True))
+
+
 def _believed(tensor: Tensor, op: Op) -> TensorType:
     """The stored type of a result that cannot be inferred, as far as it can be trusted."""
     stored = tensor.type
-    if _is_vouched_for(tensor) or isinstance(tensor, Const):
+    if isinstance(tensor, Const):
+        return stored
+    if stored.shape and _is_outdated(op):
+        return stored.with_shape((DYNAMIC,) * stored.rank)
+    if _is_vouched_for(tensor):
         return stored
     operands = [operand for operand in op.input_tensors if not isinstance(operand, Const)]
     has_rank = tensor.wire is not None and tensor.wire.get("has_rank")
