@@ -14,6 +14,8 @@ AffineOp = Arithmetic | Neg
 AFFINE_OPS = (Arithmetic, Neg)
 
 _LONGEST_CHAIN = 16  # bounds the work of one attempt; a longer chain goes in several
+LARGEST_SHIFT = 1024.0
+"""A shift that is moved and later cancels leaves its rounding behind: up to this size, 6e-5 in float32."""
 _ONE, _ZERO = np.broadcast_to(1.0, 1), np.broadcast_to(0.0, 1)  # shared, so read-only
 
 
@@ -71,7 +73,15 @@ def affine(op: Op) -> Affine:
 
 def affine_behind(value: Value, m: Match) -> Affine:
     """Absorb the chain of affine ops that ends in `value`. It may be empty."""
-    chain = identity(value)
+    return _extended(identity(value), m)
+
+
+def affine_chain(op: Op, m: Match) -> Affine:
+    """`op` and the affine ops before it as one scale and shift. This is how a batch norm arrives."""
+    return _extended(affine(op), m)
+
+
+def _extended(chain: Affine, m: Match) -> Affine:
     for _ in range(_LONGEST_CHAIN):
         op = m.peek(chain.x, AFFINE_OPS)
         if op is None or not m.is_private(chain.x) or effective_activation(op, m.graph) is not Activation.NONE:
@@ -80,15 +90,18 @@ def affine_behind(value: Value, m: Match) -> Affine:
             link = affine(op)
         except Decline:
             break
+        longer = chain.after(link)
+        # The order matters in (mask − 1)·1e9 + bias, and in rounding by (x + 1.5·2²³) − 1.5·2²³.
+        moved = _peak(link.shift * chain.scale)
+        if moved and moved > LARGEST_SHIFT * min(1.0, _peak(longer.scale) + _peak(longer.shift)):
+            break
         m.absorb(chain.x, AFFINE_OPS)
-        chain = chain.after(link)
+        chain = longer
     return chain
 
 
-def affine_chain(op: Op, m: Match) -> Affine:
-    """`op` and the affine ops before it as one scale and shift. This is how a batch norm arrives."""
-    last = affine(op)
-    return last.after(affine_behind(last.x, m))
+def _peak(values: Array) -> float:
+    return float(np.abs(values).max(initial=0))
 
 
 def parameters(f: Linear) -> tuple[Const, Array]:
@@ -110,4 +123,7 @@ def parameters(f: Linear) -> tuple[Const, Array]:
 def folded(f: Linear, chain: Affine) -> Linear:
     """The linear op that computes `f` and then the affine."""
     w, b = parameters(f)
-    return replace(f, weights=w.scaled(chain.scale, f.out_axis), bias=Const(b * chain.scale + chain.shift))
+    bias = b * chain.scale + chain.shift
+    if (moved := _peak(b * chain.scale) / LARGEST_SHIFT) > _peak(bias):
+        require(moved <= _peak(w.values) * _peak(chain.scale), f"the huge bias of {f.name} rounds its result")
+    return replace(f, weights=w.scaled(chain.scale, f.out_axis), bias=Const(bias))

@@ -3,6 +3,7 @@
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as tfl
+from ai_edge_litert.interpreter import Interpreter
 
 Op, Type = tfl.BuiltinOperator, tfl.TensorType
 
@@ -69,6 +70,15 @@ def unpack(data):
 
         return ModelT.InitFromPackedBuf(data, 0)
     return tfl.ModelT.InitFromPackedBuf(data, 0)
+
+
+def run(data, *inputs):
+    interpreter = Interpreter(model_content=data)
+    interpreter.allocate_tensors()
+    for detail, value in zip(interpreter.get_input_details(), inputs, strict=True):
+        interpreter.set_tensor(detail["index"], value)
+    interpreter.invoke()
+    return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
 
 
 def contents(data, entry):

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import circlefuse
 from circlefuse.ir import FLOAT16, INT8, Const, Quantization, TensorType
 from circlefuse.ops import (
     Activation,
@@ -29,9 +30,11 @@ from circlefuse.rewrite import Match, rule
 from circlefuse.rules import PIPELINE
 from circlefuse.rules.fusion.batch_norm import fold_affine, fold_affine_backward, merge_affine, mul_add_to_depthwise
 from circlefuse.rules.views import affine_chain, parameters
-from circlefuse.testing import ENCODINGS, applies, catches, declines, positive, randn, tensor
+from circlefuse.testing import ENCODINGS, applies, catches, declines, model_of, positive, randn, tensor
+from tests.formats.bindings import run
 
 RELU = Activation.RELU
+FOLDS = ["fold_affine", "merge_affine", "mul_add_to_depthwise"]
 
 
 def conv(x=None, **options):
@@ -237,3 +240,21 @@ def test_verification_catches_a_negative_scale_through_a_relu():
 def test_verification_catches_a_dropped_activation(right):
     wrong = replace(right, activation=True)  # it now answers for the activation, and does nothing about it
     catches(wrong, Add(Mul(Mul(tensor(1, 4, 4, 4), signed(4)), signed(4)), randn(4), RELU))
+
+
+@pytest.mark.parametrize("source", [lambda: tensor(1, 6, 6, 4), conv])
+def test_rounding_by_a_magic_constant_stays(source):
+    magic = Const(1.5 * 2**23)
+    result = circlefuse.optimize(model_of(Sub(Add(source(), magic), magic)), verify=False, only=FOLDS).model
+    (y,) = run(circlefuse.to_bytes(result), np.random.default_rng(0).standard_normal((1, 6, 6, 4), np.float32))
+    assert y.any()
+    assert np.array_equal(y, np.rint(y))
+
+
+@pytest.mark.parametrize("huge", [1e9, np.finfo(np.float32).max])
+def test_a_bias_after_a_mask_is_not_swallowed(huge):
+    bias = randn(4)
+    masked = Add(Mul(Sub(tensor(1, 6, 6, 4), Const(1.0)), Const(huge)), bias)
+    result = circlefuse.optimize(model_of(masked), verify=False).model
+    (y,) = run(circlefuse.to_bytes(result), np.ones((1, 6, 6, 4), np.float32))
+    assert np.array_equal(y[0, 0, 0], bias.raw)

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from circlefuse.ir import Const
+from circlefuse.ir import Const, TensorType
 from circlefuse.ops import (
     Activation,
     Add,
@@ -21,7 +21,7 @@ from circlefuse.ops import (
     vector,
 )
 from circlefuse.rules.fusion.forward_folding import fold_affine_forward
-from circlefuse.testing import applies, catches, declines, positive, randn, tensor
+from circlefuse.testing import applies, catches, declines, model_of, positive, randn, tensor
 
 RELU, VALID = Activation.RELU, Padding.VALID
 
@@ -103,3 +103,31 @@ def test_verification_catches_a_shift_that_reaches_the_padding():
         return replace(folded, padding=f.padding)
 
     catches(replace(fold_affine_forward, function=careless), conv(batch_norm(Const(np.full(4, 2.0)))))
+
+
+@pytest.mark.parametrize(("encoding", "mean"), [("float32", 1e5), ("float16", 1e3), ("weight-only", 1e3)])
+def test_a_large_mean_is_subtracted_before_the_weights_round_it(encoding, mean):
+    centred = Add(tensor(4, 4), Const(np.full(4, -mean)))
+    declines(fold_affine_forward, FullyConnected(centred, randn(4, 4)), encoding=encoding, because="so large a shift")
+
+
+def test_a_shift_stays_out_of_huge_weights():
+    mask = Add(tensor(4, 4), Const(-1.0))
+    declines(fold_affine_forward, FullyConnected(mask, Const(np.eye(4) * 1e9), randn(4)), because="so large a shift")
+
+
+@pytest.mark.parametrize(("encoding", "small"), [("float16", 1e-7), ("weight-only", 1e-3)])
+def test_the_weights_of_an_input_with_a_wide_range_are_not_rounded_away(encoding, small):
+    normalized = Mul(tensor(4, 4), Const([small, 1.0, 1.0, 1.0]))
+    declines(fold_affine_forward, FullyConnected(normalized, randn(8, 4)), encoding=encoding, because="precision")
+
+
+def test_a_dead_channel_does_not_become_subnormal_weights():
+    declines(fold_affine_forward, conv(batch_norm(Const([1e-38, 1.0, 1.0, 1.0]))), because="zero, or nearly")
+
+
+def test_a_sibling_of_unknown_rank_is_left_alone():
+    y = Add(tensor(1, 8, 8, 4), randn(4))
+    model = model_of([conv(y, padding=VALID), Conv2D(y, tensor(6, 3, 3, 4), randn(6))])
+    model.graphs[0].inputs[1].type = TensorType((), ranked=False)
+    declines(fold_affine_forward, model, because="another reader")

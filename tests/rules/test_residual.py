@@ -99,6 +99,12 @@ def test_a_projection_shortcut_is_one_conv_over_a_concatenation(encoding):
     )
 
 
+def test_dynamic_batches_are_concatenated_only_if_they_are_known_to_be_equal():
+    x, other = tensor(-1, 8, 8, 4), tensor(-1, 8, 8, 4)
+    applies(fuse_projection_shortcut, Add(conv(x, 1, channels=32), conv(Tanh(x), 1, channels=32)))
+    declines(fuse_projection_shortcut, Add(*(conv(v, 1, channels=32) for v in (x, other))), because="may differ")
+
+
 def test_fuse_projection_shortcut_declines():
     x, wide = tensor(1, 8, 8, 4), tensor(1, 8, 8, 64)
     declines(fuse_projection_shortcut, Add(conv(Tanh(x), 1), x))  # an identity shortcut would be far slower

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from circlefuse.ir import Array, Const, Op, Tensor, Value, require
+from circlefuse.ir import FLOAT32, Array, Const, Op, Tensor, Value, require
+from circlefuse.ir.encoding import require_faithful
 from circlefuse.ops import (
     Activation,
     Add,
@@ -19,10 +20,12 @@ from circlefuse.ops import (
 )
 from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rules.fusion.commuting import Commuting, require_commutes
-from circlefuse.rules.views import AFFINE_OPS, Affine, affine_chain, parameters
+from circlefuse.rules.views import AFFINE_OPS, LARGEST_SHIFT, Affine, affine_chain, parameters
 
 _DEEPEST = 8
 _MOST_SIBLINGS = 8
+_LARGEST_NARROW_SHIFT = 8.0  # beside weights in float16 or int8, whose rounding it multiplies
+_SMALLEST_SCALE = 1e-25  # XNNPACK reads a subnormal weight as zero
 
 
 @rule
@@ -46,11 +49,9 @@ def fold_affine_forward(f: Linear, m: Match) -> Replacement:
 def _layers_reading(f: Linear, m: Match) -> dict[Tensor, Linear]:
     """`f` by its result, and its siblings if all can take the affine, as an attention block's three do."""
     readers = m.readers(f.x)
-    siblings = (
-        [op for op in readers if isinstance(op, Linear) and op.x is f.x] if len(readers) <= _MOST_SIBLINGS else []
-    )
-    others = {op.outputs[0]: op for op in siblings} if len(siblings) == len(readers) else {}
-    return others | {m.root.outputs[0]: f}
+    results = [tensor for op in readers for tensor in op.outputs] if len(readers) <= _MOST_SIBLINGS else []
+    siblings = {result: op for result in results if (op := m.peek(result, Linear)) and op.x is f.x}
+    return (siblings if len(siblings) == len(readers) else {}) | {m.root.outputs[0]: f}
 
 
 def _taking_in(chain: Affine, f: Linear) -> Linear:
@@ -59,8 +60,12 @@ def _taking_in(chain: Affine, f: Linear) -> Linear:
         is_uniform = not chain.shift.any() and np.ptp(np.abs(chain.scale)) == 0
         require(is_uniform, f"{f.name} quantizes its input at run time")
     scale, shift = _per_weight(chain.scale, f), _per_weight(chain.shift, f)
-    bias = b + _summed(w.values * shift, f) if shift.any() else b
-    return replace(f, x=chain.x, weights=_scaled_inputs(w, scale, f), bias=Const(bias))
+    offset = _summed(w.values * shift, f) if shift.any() else np.zeros(1)
+    if f.x.type.quant is None:  # a quantized input has been rounded more coarsely already
+        limit = LARGEST_SHIFT if w.storage.type.dtype is FLOAT32 else _LARGEST_NARROW_SHIFT
+        is_small = np.mean(chain.shift**2) <= limit**2 and np.all(np.abs(offset) <= LARGEST_SHIFT)
+        require(is_small, f"so large a shift would magnify the rounding in {f.name}")
+    return replace(f, x=chain.x, weights=_scaled_inputs(w, scale, f), bias=Const(b + offset))
 
 
 def _path_to_affine(f: Linear, m: Match) -> tuple[list[Commuting], Op]:
@@ -85,7 +90,7 @@ def _without_scale(chain: Affine, activation: Activation, op: Op) -> Value:
     require(
         activation is Activation.NONE or (chain.scale > 0).all(), f"a negative scale cannot pass the RELU of {op.name}"
     )
-    require(chain.scale.all(), "a scale is zero")
+    require((np.abs(chain.scale) > _SMALLEST_SCALE).all(), "a scale is zero, or nearly")
     require(op.type.quant is None, "the shift that would remain has no known range")
     if not chain.shift.any():
         return clamp(chain.x, activation)
@@ -122,7 +127,13 @@ def _per_weight(vector: Array, f: Linear) -> Array:
 def _scaled_inputs(w: Const, scale: Array, f: Linear) -> Const:
     if scale.size == 1 or isinstance(f, DepthwiseConv2D):
         return w.scaled(scale, f.out_axis)
-    return w.with_values(w.values * scale, f.out_axis)
+    values = w.values
+    scaled = w.with_values(values * scale, f.out_axis)
+    if f.x.type.quant is None and (dtype := w.storage.type.dtype) is not FLOAT32:
+        # A small scale usually meets a large input, so its weights matter as much as they did.
+        restored = np.divide(scaled.rounded_values, scale, out=values.copy(), where=scale != 0)
+        require_faithful(values, restored, dtype, f.out_axis)
+    return scaled
 
 
 def _summed(products: Array, f: Linear) -> Array:

@@ -10,6 +10,7 @@ from circlefuse.ir.encoding import require_faithful
 from circlefuse.ops import Add, Concatenation, Conv2D, Convolution, Quantize, Sub
 from circlefuse.ops.window import Window
 from circlefuse.rewrite import Match, rule
+from circlefuse.rules.simplify.dimensions import sizes_of
 from circlefuse.rules.views import Affine, affine_behind, identity, parameters
 
 
@@ -66,7 +67,8 @@ def fuse_projection_shortcut(op: Add, m: Match) -> Value:
     (w1, b1), (w2, b2) = parameters(p), parameters(q)
     require(p.groups == q.groups == 1 and p.type.shape == q.type.shape, "a branch is grouped, or the sum broadcasts")
     require(p.x.type.shape[:3] == q.x.type.shape[:3], "the inputs differ in size")
-    require(DYNAMIC not in p.x.type.shape[1:], "the inputs may differ in size")
+    is_known_alike = DYNAMIC not in p.x.type.shape[1:] and sizes_of(p.x, m)[0] == sizes_of(q.x, m)[0]
+    require(is_known_alike, "the inputs may differ in size")  # a sum broadcasts, and a concatenation does not
     require(list(map(_taps, p.windows)) == list(map(_taps, q.windows)), "the filters see different pixels")
     require(not p.is_hybrid and not q.is_hybrid, "the inputs would be quantized on one grid at run time")
     require(w1.storage.type.dtype is w2.storage.type.dtype, "the weights are stored differently")
