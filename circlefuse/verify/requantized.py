@@ -16,7 +16,7 @@ from circlefuse.ir.build import build_graph
 from circlefuse.ir.encoding import dequantize, quantize
 from circlefuse.rewrite import Patch
 from circlefuse.verify import probes, tolerance
-from circlefuse.verify.models import Baseline
+from circlefuse.verify.models import Baseline, flat
 from circlefuse.verify.outcome import Check
 from circlefuse.verify.patches import check_patch, run_side, sides_of, subject_of
 from circlefuse.verify.runtimes import BUILTIN, Call
@@ -47,7 +47,11 @@ class RequantizationCheck:
             new = run_side(after, calls, self._worker)
         except RunError as error:
             return Check(subject, BUILTIN.name, "failed", f"the old ops run and the new do not: {error}")
-        columns = [[np.stack(outputs) for outputs in zip(*side, strict=True)] for side in (real, old, new)]
+        if [array.shape for array in flat(old)] != [array.shape for array in flat(new)]:
+            return Check(subject, BUILTIN.name, "failed", "the result's shape differs")
+        columns = [
+            [np.concatenate(outputs, axis=None) for outputs in zip(*side, strict=True)] for side in (real, old, new)
+        ]
         checks = [_judged(subject, t.type, *arrays) for t, *arrays in zip(patch.results, *columns, strict=True)]
         return max(checks, key=lambda check: (check.status == "failed", check.error or 0))
 
@@ -134,10 +138,11 @@ def _with_hidden_clamp(value: Value, type: TensorType) -> Value:
 
 
 def _judged(subject: str, type: TensorType, real: Array, old: Array, new: Array) -> Check:
-    if old.shape != new.shape:
-        return Check(subject, BUILTIN.name, "failed", "the result's shape differs")
+    real = real.astype(np.float64)
+    if not (finite := real[np.isfinite(real)]).size:
+        return Check(subject, BUILTIN.name, "inconclusive", "the outputs hold no number")
     if type.quant is None:  # a float result, judged on the grid that would suit it
-        step, coarseness = float(np.ptp(real[np.isfinite(real)]) / 255) or 1.0, 1
+        step, coarseness = float(np.ptp(finite) / 255) or 1.0, 1
         real, old, new = (np.nan_to_num(array / step) for array in (real, old, new))
     else:
         real = np.clip(real / type.quant.scale + type.quant.zero_point, *type.dtype.limits)

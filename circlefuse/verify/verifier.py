@@ -12,6 +12,7 @@ from circlefuse.ir import Model, SourceOp, require
 from circlefuse.ir.origin import sources_of
 from circlefuse.rewrite import Journal, Patch, Settings, replay, rewrite
 from circlefuse.verify import tolerance
+from circlefuse.verify.coverage import unwitnessed
 from circlefuse.verify.models import Baseline
 from circlefuse.verify.outcome import Check, Verification
 from circlefuse.verify.patches import check_patch, subject_of
@@ -123,9 +124,11 @@ class Verifier:
         # Narrow weights need a tolerance so wide that a small mistake could hide in it.
         is_coarse = tolerance.rounding_of(self._source.ops()) != tolerance.FLOAT or any(p.requantizes for p in patches)
         every = every or (is_coarse and any((check.error or 0) > tolerance.FLOAT.limit for check in whole))
+        unseen = set() if every else unwitnessed(self._source, self.baseline.trials)
         checks = []
         for patch in patches:
-            if patch.results and (every or (is_coarse and not patch.exact)):
+            is_unseen = bool(unseen) and not unseen.isdisjoint(sources_of([patch.root.origin]))
+            if patch.results and (every or is_unseen or (is_coarse and not patch.exact)):
                 checks.append(self._check(patch))
                 if checks[-1].status == "failed":
                     raise _wrong(patch, patches, checks[-1])

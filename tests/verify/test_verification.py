@@ -3,7 +3,7 @@ import pytest
 
 import circlefuse
 from circlefuse.ir import Const, Opaque
-from circlefuse.ops import Abs, Conv2D, Mul, Neg, Relu, Sin, Tanh, reshape
+from circlefuse.ops import Abs, Add, Conv2D, Mul, Neg, Relu, Sin, Sqrt, Tanh, reshape
 from circlefuse.rewrite import Match, rule
 from circlefuse.testing import model_of, randn, tensor
 from tests.formats import bindings as b
@@ -112,3 +112,29 @@ def test_a_rewrite_whose_rounding_the_model_magnifies_is_declined():
     result = circlefuse.optimize(source)
     assert not result.journal.patches
     assert any("magnifies" in declined.reason for declined in result.journal.declined)
+
+
+def test_a_rewrite_behind_a_silent_output_is_run_by_itself():
+    x = tensor(4, 4)
+    silent = Sqrt(Add(Abs(Tanh(x)), Const(-2.0)))  # NaN for every input
+    with pytest.raises(circlefuse.VerificationError, match="lose_abs"):
+        circlefuse.optimize(model_of([Sin(x), silent]), rules=[lose_abs])
+
+
+def test_a_rewrite_in_a_branch_that_is_never_taken_is_run_by_itself():
+    model = b.small_model()
+    model.operatorCodes = [b.code(kind) for kind in (b.Op.IF, b.Op.TANH, b.Op.ABS)]
+    model.buffers[1] = b.buffer(b"\1")
+    options = b.make(b.tfl.IfOptionsT, thenSubgraphIndex=1, elseSubgraphIndex=2)
+    call = b.operator(0, [2, 0], [1], builtinOptionsType=b.tfl.BuiltinOptions.IfOptions, builtinOptions=options)
+
+    def graph(operators, third):
+        tensors = [b.tensor("x"), b.tensor("y"), third]
+        return b.make(b.tfl.SubGraphT, tensors=tensors, operators=operators, inputs=[0], outputs=[1])
+
+    model.subgraphs = [
+        graph([call], b.tensor("true", [1], type=b.Type.BOOL, buffer=1)),
+        *(graph([b.operator(kind, [0], [2]), b.operator(1, [2], [1])], b.tensor("t")) for kind in (1, 2)),
+    ]
+    with pytest.raises(circlefuse.VerificationError, match="lose_abs"):
+        circlefuse.optimize(b.pack(model), rules=[lose_abs], only=["lose_abs"])
