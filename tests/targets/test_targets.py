@@ -75,7 +75,7 @@ def test_any_opaque_op_has_a_verdict_and_a_cost(target, kind, operands):
 
 def test_every_shared_model_has_verdicts_and_costs(shared_models):
     for path in (shared_models / "public").rglob("*.tflite"):
-        kinds = {(op.kind, op.types[:1] and op.type.dtype): op for op in circlefuse.load(path).ops()}
+        kinds = {(op.kind, op.outputs and op.type.dtype): op for op in circlefuse.load(path).ops()}
         for target in TARGETS.values():
             assert all(target.cost(op) >= 0 and target.why_fallback(op) != "" for op in kinds.values())
 
