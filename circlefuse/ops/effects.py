@@ -23,6 +23,7 @@ _SHAPED_AS_INPUT = """
 """
 
 _EFFECTS = frozenset((_STATEFUL + _CALLS).split())
+_CALLERS = frozenset(_CALLS.split())
 _DATA_DEPENDENT = frozenset(_SIZED_BY_DATA.split())
 _SHAPE_KEEPING = frozenset(_SHAPED_AS_INPUT.split())
 
@@ -30,6 +31,10 @@ _SHAPE_KEEPING = frozenset(_SHAPED_AS_INPUT.split())
 def may_have_effect(kind: str) -> bool:
     """True for variables, tables, randomness and control flow, and for custom and unknown ops."""
     return kind in _EFFECTS or kind.startswith(("CUSTOM:", "UNKNOWN:"))
+
+
+def calls_subgraph(kind: str) -> bool:
+    return kind in _CALLERS
 
 
 def is_sized_by_data(kind: str) -> bool:

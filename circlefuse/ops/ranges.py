@@ -76,7 +76,7 @@ def _implied_by(type: TensorType) -> Activation:
     assert type.quant is not None
     low, high = type.real_range
     slack = _SLACK_STEPS * type.quant.scale
-    if low == 0:
+    if -slack < low <= 0:  # a narrow range leaves out the type's least value
         return Activation.RELU6 if abs(high - 6) <= slack else Activation.RELU
     return Activation.RELU_N1_TO_1 if max(abs(low + 1), abs(high - 1)) <= slack else Activation.NONE
 

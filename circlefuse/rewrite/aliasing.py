@@ -1,13 +1,9 @@
-"""A gate for a fault in LiteRT's memory planner, which gives wrong numbers and no error.
+"""Gates for LiteRT's faults with tensors that share memory."""
 
-The planner lets a RESHAPE share its input's memory, and arithmetic overwrite an operand that nothing else
-reads. It counts readers only at the two ends of such a chain. So if a tensor in the middle has a later reader, and
-also reaches arithmetic through a RESHAPE, that reader sees the overwritten values.
-"""
-
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from circlefuse.ir import Graph, Op, Tensor, require
+from circlefuse.ir import Decline, Graph, Op, Tensor, require
 from circlefuse.ir.graph import Position
 from circlefuse.ops import Arithmetic, Reshaping, Softmax
 from circlefuse.rewrite.patch import Patch
@@ -16,7 +12,23 @@ _WIDEST = 64  # looking at more readers for each patch would make rewriting quad
 _LONGEST = 8
 
 
+def require_single_reads(patch: Patch, graph: Graph) -> None:
+    """XNNPACK crashes on an op that takes a variable's value as two of its operands."""
+    for op in (*patch.new, *patch.rewired.values()):
+        operands = op.input_tensors
+        if len(set(operands)) < len(operands):
+            for tensor, count in Counter(operands).items():
+                if count > 1 and (producer := graph.producer(tensor)) and producer.kind == "READ_VARIABLE":
+                    raise Decline(f"XNNPACK would crash on an op that reads {tensor.name} twice")
+
+
 def require_no_overwriting(patch: Patch, graph: Graph) -> None:
+    """The memory planner can give wrong numbers and no error.
+
+    It lets a RESHAPE share its input's memory, and arithmetic overwrite an operand that nothing else reads. It counts
+    readers only at the two ends of such a chain. So if a tensor in the middle has a later reader, and also reaches
+    arithmetic through a RESHAPE, that reader sees the overwritten values.
+    """
     moved = {after: graph.position(before) for before, after in patch.rewired.items()}
     after = _View(graph, {*patch.old, *patch.rewired}, patch.new | moved)
     before = _View(graph, set(), {})

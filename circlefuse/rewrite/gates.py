@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from circlefuse.ir import DYNAMIC, QUANTIZED_TYPES, Blob, Const, Decline, Decode, Graph, Model, Op, Tensor, require
 from circlefuse.ops import Composite, Movement, SpaceToBatch
-from circlefuse.ops.effects import routes_by_maximum
+from circlefuse.ops.effects import calls_subgraph, routes_by_maximum
 from circlefuse.rewrite.patch import Patch
 from circlefuse.rewrite.target import Target
 
@@ -115,21 +115,46 @@ def _blobs(ops: Iterable[Op]) -> list[Blob]:
     return [t.blob for op in ops for t in op.input_tensors if t.blob is not None and isinstance(t, Const)]
 
 
+class Crossings(NamedTuple):
+    """Where a float in one subgraph may be quantized in another."""
+
+    into_calls: bool = False
+    out_of: frozenset[int] = frozenset()
+    """The subgraphs whose results may be."""
+
+    @classmethod
+    def of(cls, model: Model) -> "Crossings":
+        callees = frozenset(range(1, len(model.graphs))) - {signature.subgraph for signature in model.signatures}
+        if not callees or not any(map(_has_quantized_result, model.ops())):
+            return cls()
+        inward = cls(any(_has_quantized_result(op) for index in callees for op in model.graphs[index].nodes()))
+        for ops in map(Graph.nodes, model.graphs):
+            upstream = _Upstream(ops, inward.quantizes)
+            if any(calls_subgraph(op.kind) and upstream.holds(op.outputs) for op in ops):
+                return inward._replace(out_of=callees)
+        return inward
+
+    def quantizes(self, op: Op) -> bool:
+        if self.into_calls and calls_subgraph(op.kind):
+            return not isinstance(op, Composite) or any(map(self.quantizes, op.body.nodes()))
+        return _has_quantized_result(op)
+
+
 class RoundingGate:
     """Guards the places where a change in the last bit does not stay small."""
 
-    def __init__(self, graph: Graph, requantize: bool) -> None:
+    def __init__(self, graph: Graph, index: int, crossings: Crossings, requantize: bool) -> None:
         self._requantize = requantize
         ops = graph.nodes()
-        self._quantized = _Upstream(ops, _has_quantized_result)
+        self._quantized = _Upstream(ops, crossings.quantizes, graph.outputs if index in crossings.out_of else ())
         self._tie_breaking = _Upstream(ops, lambda op: op.has_effect and routes_by_maximum(op.kind))
 
     def __call__(self, patch: Patch) -> None:
         if patch.exact:
             return
-        require(not self._tie_breaking.is_changed_by(patch), "a tie in a later arg-max pool could break the other way")
+        require(not self._tie_breaking.holds(patch.results), "a tie in a later arg-max pool could break the other way")
         quantized = [t for op in patch.matched for t in op.input_tensors if t.type.quant and not isinstance(t, Const)]
-        patch.requantizes = bool(quantized) or self._quantized.is_changed_by(patch)
+        patch.requantizes = bool(quantized) or self._quantized.holds(patch.results)
         require(self._requantize or not patch.requantizes, "quantized values would change", REQUANTIZE)
 
     def commit(self, patch: Patch) -> None:
@@ -144,13 +169,13 @@ def _has_quantized_result(op: Op) -> bool:
 class _Upstream:
     """The tensors of some ops, and all that those ops depend on."""
 
-    def __init__(self, ops: Sequence[Op], is_sensitive: Callable[[Op], bool]) -> None:
+    def __init__(self, ops: Sequence[Op], is_sensitive: Callable[[Op], bool], also: Iterable[Tensor] = ()) -> None:
         self._is_sensitive = is_sensitive
-        self._tensors: set[Tensor] = set()
+        self._tensors = set(also)
         self._extend(reversed(ops))
 
-    def is_changed_by(self, patch: Patch) -> bool:
-        return not self._tensors.isdisjoint(patch.results)
+    def holds(self, tensors: Iterable[Tensor]) -> bool:
+        return not self._tensors.isdisjoint(tensors)
 
     def commit(self, patch: Patch) -> None:
         if self._tensors:

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from circlefuse.ir import Decline, Graph, Model, Op, Tensor, Value, require
 from circlefuse.ops import Activation, Fusable, activation_of
-from circlefuse.ops.ranges import effective_activation
+from circlefuse.ops.ranges import effective_activation, is_implied
 
 _OpT = TypeVar("_OpT", bound=Op)
 _Kinds = type[_OpT] | tuple[type[_OpT], ...]
@@ -72,7 +72,8 @@ class Match:
         clamp = effective_activation(op, self.graph)
         taken = op
         if clamp is not activation_of(op):
-            require(activation and isinstance(op, Fusable), f"the range of {op.name} acts as a {clamp.name}")
+            can_spell = isinstance(op, Fusable) and is_implied(clamp, op.type)  # else that would cut off a step more
+            require(activation and can_spell, f"the range of {op.name} acts as a {clamp.name}")
             taken = op.rewired(op.inputs, op.outputs)
             assert isinstance(taken, Fusable)
             taken.activation, taken.wire = clamp, None

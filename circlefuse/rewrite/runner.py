@@ -14,9 +14,9 @@ from circlefuse.ops import Activation, Clamp, Reshaping, activation_of
 from circlefuse.ops.composite import OWN_PREFIX
 from circlefuse.ops.shapes import sharpen_types
 from circlefuse.rewrite.activations import with_activation, without_activation
-from circlefuse.rewrite.aliasing import require_no_overwriting
+from circlefuse.rewrite.aliasing import require_no_overwriting, require_single_reads
 from circlefuse.rewrite.buffers import equal_buffers, is_worthwhile
-from circlefuse.rewrite.gates import Gate, RoundingGate, SizeGate, require_gain, require_sound_quantization
+from circlefuse.rewrite.gates import Crossings, Gate, RoundingGate, SizeGate, require_gain, require_sound_quantization
 from circlefuse.rewrite.journal import Declined, Journal
 from circlefuse.rewrite.match import Match, is_rewritable
 from circlefuse.rewrite.patch import Patch
@@ -48,11 +48,12 @@ class Settings:
 def rewrite(source: Model, settings: Settings) -> tuple[Model, Journal]:
     """The source is left as it is."""
     model, journal = source.copy(), Journal()
-    size_gate = SizeGate(model)
+    size_gate, crossings = SizeGate(model), Crossings.of(model)
     for index, graph in enumerate(model.graphs):
         if not (graph.decomposes or "").startswith(OWN_PREFIX):  # back ends rely on those being as specified
             with np.errstate(all="ignore"):  # weights may be anything; rules check what they make of them
-                _Runner(model, index, settings, journal, size_gate).run()
+                rounding_gate = RoundingGate(graph, index, crossings, settings.requantize)
+                _Runner(model, index, settings, journal, size_gate, rounding_gate).run()
     model.eliminated = {**source.eliminated, **journal.eliminated(model)}
     if settings.max_rewrites is None or len(journal.patches) < settings.max_rewrites:
         model.equal_buffers = equal_buffers(model)
@@ -78,14 +79,22 @@ def _census(ops: Iterable[Op]) -> Census:
 
 
 class _Runner:
-    def __init__(self, model: Model, index: int, settings: Settings, journal: Journal, size_gate: SizeGate) -> None:
+    def __init__(
+        self,
+        model: Model,
+        index: int,
+        settings: Settings,
+        journal: Journal,
+        size_gate: SizeGate,
+        rounding_gate: RoundingGate,
+    ) -> None:
         self._model = model
         self._index = index
         self._graph: Graph = model.graphs[index]
         self._settings = settings
         self._journal = journal
         self._size_gate = size_gate
-        self._rounding_gate = RoundingGate(self._graph, settings.requantize)
+        self._rounding_gate = rounding_gate
         self._census = _census(self._graph.nodes())
         self._has_unknown_shapes = not all(t.type.is_static for op in self._graph.nodes() for t in op.outputs)
 
@@ -183,6 +192,7 @@ class _Runner:
         settings.judge(patch, settings.target)
         if not _RESHAPES.isdisjoint((*self._census, *map(type, patch.new))):
             require_no_overwriting(patch, self._graph)
+        require_single_reads(patch, self._graph)
         self._size_gate(patch)
         self._rounding_gate(patch)
         for gate in settings.gates:

@@ -22,7 +22,7 @@ from circlefuse.ir import (
     encoding,
     require,
 )
-from circlefuse.ops import Convolution, FullyConnected, Linear
+from circlefuse.ops import Add, Convolution, FullyConnected, Linear, Sub
 
 # XNNPACK refuses a whole model if input scale × weight scale ÷ output scale leaves this range.
 _REQUANTIZATION_RANGE = (2.0**-32, 256.0)
@@ -49,7 +49,13 @@ def store_literals(op: Op, float16: bool) -> Op:
         if op.x.type.quant is not None:
             return _store_parameters(op)
     elif quantized := [t.type.dtype for t in op.input_tensors if t.type.quant and t.type.is_real]:
-        return op.rewired([_per_tensor(v, quantized[0]) if _is_literal(v) else v for v in op.inputs], op.outputs)
+        op = op.rewired([_per_tensor(v, quantized[0]) if _is_literal(v) else v for v in op.inputs], op.outputs)
+        if isinstance(op, Add | Sub) and op.pot_scale_int16 and quantized[0] is INT16 and op.type.quant:
+            # The kernel for power-of-two scales refuses a result whose scale is not that of its coarser operand.
+            op.pot_scale_int16 = op.type.quant.scale == max(
+                t.type.quant.scale for t in op.input_tensors if t.type.quant
+            )
+        return op
     return op.rewired([store_float(value, float16) for value in op.inputs], op.outputs) if float16 else op
 
 
@@ -94,10 +100,10 @@ def _store_parameters(op: Linear) -> Linear:
     if weights.type.quant is None or x.quant is None or op.type.quant is None:
         return op
     scales = np.multiply(weights.type.quant.scales, x.quant.scale)
-    if (isinstance(weights, Const) and weights.wire is None) or _is_literal(bias):
-        low, high = _REQUANTIZATION_RANGE
-        ratios = scales / op.type.quant.scale
-        require(low <= ratios.min() and ratios.max() < high, "XNNPACK would refuse the new requantization scale")
+    (low, high), ratios = _REQUANTIZATION_RANGE, scales / op.type.quant.scale
+    is_new = (isinstance(weights, Const) and weights.wire is None) or _is_literal(bias)  # files have dead channels
+    is_accepted = ratios.max() < high and (not is_new or low <= ratios.min())
+    require(is_accepted, "XNNPACK would refuse the new requantization scale")
     if not _is_literal(bias):
         return _with(op, weights=weights)
     is_wide = x.dtype is INT16 and getattr(op, "quantized_bias_type", None) is not INT32
