@@ -114,6 +114,7 @@ def parameters(f: Linear) -> tuple[Const, Array]:
     x_grid, weight_grid = f.x.type.quant, weights.type.quant
     if x_grid is None or weight_grid is None:
         require(bias.type.dtype is FLOAT32)
+        require(np.isfinite(bias.values).all(), f"the bias of {f.name} is not finite")  # kernels clamp it to a number
         return weights, bias.values.ravel()
     # Kernels never read a quantized bias's own scale.
     require(len(weight_grid.scales) in (1, f.out_channels))

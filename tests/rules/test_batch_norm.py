@@ -258,3 +258,8 @@ def test_a_bias_after_a_mask_is_not_swallowed(huge):
     result = circlefuse.optimize(model_of(masked), verify=False).model
     (y,) = run(circlefuse.to_bytes(result), np.ones((1, 6, 6, 4), np.float32))
     assert np.array_equal(y[0, 0, 0], bias.raw)
+
+
+def test_an_infinite_bias_is_not_scaled():
+    masked = FullyConnected(tensor(4, 4), randn(2, 4), Const([1.0, -np.inf]))
+    declines(fold_affine, Mul(masked, Const([2.0, 0.0])), because="not finite")
