@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as tfl
 from flatbuffers import flexbuffers
 
 import circlefuse
@@ -11,10 +12,11 @@ from circlefuse import ops
 from circlefuse.api.one import parse_job, run_job
 from circlefuse.api.one.switches import O1, SWITCHES
 from circlefuse.errors import UsageError
-from circlefuse.ir import FLOAT32, INT8, INT32, Blob, Const, Decode, Opaque, Quantization, TensorType
+from circlefuse.ir import FLOAT32, INT8, INT32, INT64, Blob, Const, Decode, Opaque, Quantization, TensorType
 from circlefuse.ops import Add, Conv2D, Mul, Relu, Transpose, vector
 from circlefuse.rules import PIPELINE
 from circlefuse.testing import model_of, randn, tensor
+from tests.formats import bindings
 
 DOCS = Path(__file__).parents[2] / "docs" / "circle2circle.md"
 
@@ -84,6 +86,34 @@ def test_weights_are_expanded_only_when_that_is_named(run):
         model, _ = run("--fold_dequantize", y, encoding)
         assert [op.kind for op in model.ops()] == ["CONV_2D"]
         assert circlefuse.compare(model_of(y, encoding), model).status == "passed"
+
+
+def sparse_model():
+    """y = tanh(relu(x + c)), where c is stored by rows, without its zeros."""
+    model, make = bindings.small_model(), bindings.make
+    columns = make(tfl.DimensionMetadataT, format=tfl.DimensionType.SPARSE_CSR, arraySegmentsType=1, arrayIndicesType=1)
+    columns.arraySegments, columns.arrayIndices = (make(tfl.Int32VectorT, values=v) for v in ([0, 2, 3], [0, 3, 1]))
+    dimensions = [make(tfl.DimensionMetadataT, denseSize=2), columns]
+    sparsity = make(tfl.SparsityParametersT, traversalOrder=[0, 1], dimMetadata=dimensions)
+    (graph,) = model.subgraphs
+    graph.tensors[1] = bindings.tensor("c")
+    graph.tensors.append(bindings.tensor("stored", buffer=1, sparsity=sparsity))
+    graph.operators.insert(0, bindings.operator(3, [5], [1]))
+    model.operatorCodes.append(bindings.code(bindings.Op.DENSIFY))
+    model.buffers[1] = bindings.buffer(np.float32([1, -2, 0.5]).tobytes())
+    return bindings.pack(model)
+
+
+def test_sparse_weights_are_expanded_only_when_that_is_named(tmp_path):
+    source, output = tmp_path / "in.tflite", tmp_path / "out.tflite"
+    source.write_bytes(sparse_model())
+    x = randn(2, 4).raw
+    expected = np.tanh(np.maximum(x + [[1, 0, 0, -2], [0, 0.5, 0, 0]], 0))
+    for switch, stays_sparse in (("-O1", True), ("--fold_densify", False)):
+        notes = run_job(parse_job([switch, str(source), str(output)])).notes
+        assert any(op.kind == "DENSIFY" for op in circlefuse.load(output).ops()) == stays_sparse
+        assert any("name --fold_densify" in note for note in notes) == stays_sparse
+        np.testing.assert_allclose(bindings.run(output.read_bytes(), x)[0], expected, atol=1e-6)
 
 
 def test_the_forms_that_later_tools_need(run):
@@ -171,6 +201,62 @@ def test_a_custom_op_whose_options_are_missing_stays(run):
     model, notes = run("--resolve_customop_matmul", custom("MatMul", (tensor(3, 3), randn(3, 3)), (3, 3)))
     assert kinds(model) == ["CUSTOM:MatMul"]
     assert "options cannot be read" in notes
+
+
+def pooled_with_argmax(x, kernel, stride, padding, counts_batch):
+    """By TensorFlow's definition: the first maximum of each window, and its place in the flattened input."""
+    places = np.arange(x.size).reshape(x.shape) % (x.size if counts_batch else x[0].size)
+    spans = []
+    for size, length, step in zip(x.shape[1:3], kernel, stride, strict=True):
+        count = -(-(size if padding == "SAME" else size - length + 1) // step)
+        before = max((count - 1) * step + length - size, 0) // 2
+        spans.append([slice(max(i * step - before, 0), i * step - before + length) for i in range(count)])
+    shape = (len(x), *map(len, spans), x.shape[3])
+    values, indices = np.empty(shape), np.empty(shape, int)
+    for b, i, j, c in np.ndindex(shape):
+        window = b, spans[0][i], spans[1][j], c
+        values[b, i, j, c], indices[b, i, j, c] = x[window].max(), places[window].flat[x[window].argmax()]
+    return values, indices
+
+
+def argmax_pool(shape, pooled_shape, dtype=INT64, **options):
+    op = custom("MaxPoolWithArgmax", (tensor(*shape),), **options)
+    op = op.typed(TensorType(pooled_shape), TensorType(pooled_shape, dtype))
+    return [op.result(0), op.result(1)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "stride", "padding", "dtype", "counts_batch"),
+    [
+        ((1, 6, 6, 1), (2, 2), (2, 2), "VALID", INT64, False),
+        ((2, 7, 6, 3), (3, 3), (2, 2), "SAME", INT32, False),
+        ((2, 5, 8, 2), (4, 2), (1, 3), "SAME", INT64, True),
+        ((3, 7, 5, 2), (1, 1), (2, 2), "SAME", INT64, False),
+        ((1, 3, 4, 2), (3, 4), (1, 1), "VALID", INT32, True),
+    ],
+)
+@pytest.mark.parametrize("switch", ["--resolve_customop_max_pool_with_argmax", "-O1"])
+def test_a_pool_with_argmax_becomes_builtin_ops(switch, shape, kernel, stride, padding, dtype, counts_batch, tmp_path):
+    x = np.round(randn(*shape).raw) - 2  # with ties, and with windows below zero
+    values, indices = pooled_with_argmax(x, kernel, stride, padding, counts_batch)
+    options = {"ksize": [1, *kernel, 1], "strides": [1, *stride, 1], "include_batch_in_index": counts_batch}
+    source, output = tmp_path / "in.circle", tmp_path / "out.tflite"
+    circlefuse.save(model_of(argmax_pool(shape, values.shape, dtype, padding=padding, **options)), source)
+    run_job(parse_job([switch, str(source), str(output)]))
+    got_values, got_indices = bindings.run(output.read_bytes(), x)
+    np.testing.assert_array_equal(got_values, values)
+    np.testing.assert_array_equal(got_indices, indices.astype(dtype.numpy), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("height", "ksize", "reason"),
+    [(-1, [1, 2, 2, 1], "dynamic"), (4, [1, 2, 2, 2], "rows and columns"), (4, [1, 0, 2, 1], "do not fit")],
+)
+def test_a_pool_with_argmax_that_cannot_be_spelled_out_stays(height, ksize, reason, run):
+    results = argmax_pool((1, height, 4, 2), (1, height // 2, 2, 2), ksize=ksize, strides=[1, 2, 2, 1], padding="SAME")
+    model, notes = run("-O1", results)
+    assert kinds(model) == ["CUSTOM:MaxPoolWithArgmax"]
+    assert reason in notes
 
 
 def test_switches_that_change_the_interface(run):

@@ -1,18 +1,37 @@
 """Rewrites that no run can check against the source: they change results, or the source has no kernel."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from flatbuffers import flexbuffers
 
 from circlefuse import ops
-from circlefuse.ir import FLOAT32, Blob, Const, Decline, Op, Opaque, Tensor, Value, constant, require
+from circlefuse.api.one.argmax import argmax_indices
+from circlefuse.ir import (
+    FLOAT32,
+    INT32,
+    INT64,
+    Blob,
+    Const,
+    Decline,
+    Op,
+    Opaque,
+    Tensor,
+    TensorType,
+    Value,
+    constant,
+    require,
+)
 from circlefuse.ops.axes import normalized
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.layout.permutations import transposed
 from circlefuse.rules.views import split_constant
 
-RESOLVABLE = frozenset(f"CUSTOM:{code}" for code in ("AddV2", "BatchMatMulV2", "BroadcastTo", "MatMul", "SplitV"))
+_OpT = TypeVar("_OpT", bound=Op)
+
+RESOLVABLE = frozenset(
+    f"CUSTOM:{code}" for code in ("AddV2", "BatchMatMulV2", "BroadcastTo", "MatMul", "MaxPoolWithArgmax", "SplitV")
+)
 """TensorFlow ops that old converters wrote as custom ops. They have no effect but their result."""
 
 
@@ -91,6 +110,28 @@ def resolve_split(op: Opaque, m: Match) -> Mapping[Tensor, Value]:
     return {tensor: split.result(index) for index, tensor in enumerate(op.outputs)}
 
 
+@rule
+def resolve_max_pool_with_argmax(op: Opaque, m: Match) -> Mapping[Tensor, Value]:
+    """MaxPoolWithArgmax(x)  ⇒  max_pool(x), and the place of each window's first maximum"""
+    (x,) = _operands(op, "CUSTOM:MaxPoolWithArgmax", 1)
+    require(x.type.dtype is FLOAT32 and x.type.rank == 4, "its input is not a float32 image")
+    require(len(op.outputs) == 2 and op.types[1].dtype in (INT32, INT64), "its results are not values and indices")
+    match options := _options(op):
+        case {
+            "ksize": [1, int(height), int(width), 1],
+            "strides": [1, int(down), int(across), 1],
+            "padding": "SAME" | "VALID" as padding,
+        }:
+            pool = _checked(ops.MaxPool2D(x, (height, width), (down, across), ops.Padding(padding)))
+        case _:
+            raise Decline("its options are not those of a pool over rows and columns")
+    values, places = op.outputs
+    indices = argmax_indices(pool, counts_batch=bool(options.get("include_batch_in_index")))
+    if places.type.dtype is INT64:
+        indices = ops.Cast(indices, INT32, INT64).typed(TensorType(pool.type.shape, INT64))
+    return {values: pool, places: indices}
+
+
 def _operands(op: Opaque, kind: str, count: int) -> list[Tensor]:
     require(op.kind == kind and len(op.input_tensors) == len(op.inputs) == count)
     return op.input_tensors
@@ -105,7 +146,7 @@ def _producer(value: Value, kind: type[ops.Quantize], m: Match) -> ops.Quantize:
     return op
 
 
-def _checked(op: Op) -> Op:
+def _checked(op: _OpT) -> _OpT:
     """Nothing has yet looked at a custom op's operands."""
     try:
         op.infer_all()
@@ -115,9 +156,14 @@ def _checked(op: Op) -> Op:
 
 
 def _flags(op: Op, first: str, second: str) -> tuple[bool, bool]:
+    options = _options(op)
+    require(first in options and second in options, "its options cannot be read")
+    return bool(options[first]), bool(options[second])
+
+
+def _options(op: Op) -> dict[str, Any]:
     stored = (op.wire or {}).get("custom_options")
     try:
-        options: Any = flexbuffers.Loads(bytes(stored.view()) if isinstance(stored, Blob) else b"")
-        return bool(options[first]), bool(options[second])
+        return dict(flexbuffers.Loads(bytes(stored.view()) if isinstance(stored, Blob) else b""))
     except Exception:  # the reader raises whatever the damage leads it to
         raise Decline("its options cannot be read") from None

@@ -166,7 +166,7 @@ def _rewritten(op: Op, frame: Frame, operands: Sequence[Value]) -> Op:
         case ops.Slice():
             return replace(op, x=x, begin=per_axis(op.begin), size=per_axis(op.size))
         case ops.StridedSlice():
-            return _strided_slice(x, permuted(op.index, layout))
+            return strided_slice(x, permuted(op.index, layout))
         case ops.Split() | ops.SplitV() | ops.Reduction():
             return replace(op, x=x, axis=axis_operand(op.axis))
         case ops.Unpack() | ops.Gather():
@@ -181,7 +181,8 @@ def _rewritten(op: Op, frame: Frame, operands: Sequence[Value]) -> Op:
     return op.with_inputs([*operands, *op.inputs[len(operands) :]])
 
 
-def _strided_slice(x: Value, index: Sequence[slice | int | None]) -> Op:
+def strided_slice(x: Value, index: Sequence[slice | int | None]) -> Op:
+    """x[index], for an index that adds no axis."""
     spans = [entry if isinstance(entry, slice) else slice(entry, (entry or 0) + 1) for entry in index]
 
     def mask(flags: Sequence[bool]) -> int:
