@@ -108,7 +108,7 @@ def test_sparse_weights_are_expanded_only_when_that_is_named(tmp_path):
     source, output = tmp_path / "in.tflite", tmp_path / "out.tflite"
     source.write_bytes(sparse_model())
     x = randn(2, 4).raw
-    expected = np.tanh(np.maximum(x + [[1, 0, 0, -2], [0, 0.5, 0, 0]], 0))
+    expected = np.tanh(np.maximum(x + np.array([[1, 0, 0, -2], [0, 0.5, 0, 0]]), 0))
     for switch, stays_sparse in (("-O1", True), ("--fold_densify", False)):
         notes = run_job(parse_job([switch, str(source), str(output)])).notes
         assert any(op.kind == "DENSIFY" for op in circlefuse.load(output).ops()) == stays_sparse
@@ -246,6 +246,12 @@ def test_a_pool_with_argmax_becomes_builtin_ops(switch, shape, kernel, stride, p
     got_values, got_indices = bindings.run(output.read_bytes(), x)
     np.testing.assert_array_equal(got_values, values)
     np.testing.assert_array_equal(got_indices, indices.astype(dtype.numpy), strict=True)
+
+
+def test_a_pool_with_argmax_may_have_a_dynamic_batch_or_unread_indices(run):
+    results = argmax_pool((-1, 4, 4, 2), (-1, 2, 2, 2), ksize=[1, 3, 3, 1], strides=[1, 2, 2, 1], padding="SAME")
+    assert [tensor.type.shape for tensor in run("-O1", results)[0].graphs[0].outputs] == [(-1, 2, 2, 2)] * 2
+    assert kinds(run("-O1", results[0])[0]) == ["MAX_POOL_2D"]
 
 
 @pytest.mark.parametrize(

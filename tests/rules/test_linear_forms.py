@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from circlefuse import ops
-from circlefuse.ir import INT8, Const, Quantization, TensorType
+from circlefuse.ir import INT8, INT16, INT32, Const, Quantization, TensorType
 from circlefuse.ops import (
     Activation,
     Add,
@@ -197,6 +197,13 @@ def test_a_conv_is_depthwise_only_with_one_channel_per_group():
     declines(grouped_conv_to_depthwise, conv(tensor(1, 4, 4, 1)))
 
 
+def test_a_depthwise_int16_conv_gets_an_int64_bias():
+    x = tensor(1, 6, 6, 4, dtype=INT16, quant=Quantization.of(1e-4))
+    y = Conv2D(x, randn(4, 3, 3, 1), randn(4), quantized_bias_type=INT32)
+    y = y.typed(TensorType(y.type.shape, INT16, Quantization.of(1e-3)))
+    applies(grouped_conv_to_depthwise, y, leaving=[DepthwiseConv2D], requantize=True)
+
+
 @given(st.permutations([(i, j) for i in range(2) for j in range(3)]), st.integers(1, 3), st.integers(1, 2))
 @settings(derandomize=True, deadline=None, max_examples=8)
 def test_a_space_to_depth_in_any_order(phases, kernel, stride):
@@ -213,6 +220,7 @@ def test_a_space_to_depth_on_one_grid_is_exact():
 def test_slices_that_a_conv_cannot_take():
     declines(fuse_space_to_depth, focus(phases=((0, 0), (1, 0), (0, 1), (0, 1))))
     declines(fuse_space_to_depth, focus(phases=((0, 0), (1, 1))))
+    declines(fuse_space_to_depth, focus(phases=((11, 11), (11, 10), (10, 11), (10, 10)), block=(-2, -2)))
     declines(fuse_space_to_depth, focus(dilation=(2, 2)))
     declines(fuse_space_to_depth, focus(kernel=2), because="other windows")
 
@@ -226,6 +234,16 @@ def test_unused_outputs():
     declines(drop_unused_outputs, Slice(dense(tensor(3, 8)), vector((1, 0)), vector((2, 4))))
     y = dense(tensor(3, 8))
     declines(drop_unused_outputs, [channels(y, 0, 4), channels(y, 4, 4)], because="has another reader")
+
+
+def test_a_hybrid_conv_is_not_cut_to_one_scale():
+    declines(drop_unused_outputs, channels(conv(tensor(1, 4, 4, 3)), 2, 1), encoding="dynamic", because="another way")
+    applies(drop_unused_outputs, channels(conv(tensor(1, 4, 4, 3)), 2, 1), encoding="int8")
+
+
+def test_a_stride_longer_than_the_kernel_keeps_the_padding_that_xnnpack_takes():
+    (cropped,) = applies(crop_transposed_conv, window(upsampling(8, kernel=1), 0, 7)).compute_ops()
+    assert cropped.padding is VALID
 
 
 @given(st.integers(2, 5), st.sampled_from(Padding), st.integers(0, 2), st.integers(0, 2))
@@ -252,6 +270,18 @@ def test_a_flatten_by_a_computed_shape_goes_with_its_arithmetic():
     shape = ops.Concatenation((Slice(ops.ShapeOf(x), vector((0,)), vector((1,))), vector((12,))))
     flat = Reshape(transpose(x, 0, 2, 1), shape).typed(TensorType((-1, 12)))
     applies(absorb_transpose_before_dense, dense(flat), leaving=[FullyConnected])
+
+
+def test_a_dense_layer_that_takes_a_transpose_keeps_its_activation():
+    rows = reshape(transpose(tensor(2, 4, 3, 5), 0, 1, 3, 2), (2, 4, 15))
+    y = dense(rows, activation=RELU, keep_num_dims=True)
+    applies(absorb_transpose_before_dense, y, leaving=[FullyConnected, Reshape])
+
+
+def test_a_product_is_not_given_batch_axes_that_are_computed():
+    product = BatchMatMul(randn(6, 4, 4), batched(tensor(2, 3, 4, 4)))
+    shape = ops.Concatenation((ops.ShapeOf(tensor(-1, -1)), vector((4, 4))))
+    declines(drop_reshapes_around_matmul, Reshape(product, shape).typed(TensorType((-1, -1, 4, 4))))
 
 
 def test_convs_as_dense_layers():

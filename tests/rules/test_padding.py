@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from circlefuse import ops
-from circlefuse.ir import Const, TensorType
+from circlefuse.ir import INT8, INT16, INT32, Const, Quantization, TensorType
 from circlefuse.ops import (
     Activation,
     BatchToSpace,
@@ -144,6 +144,15 @@ def test_a_conv_takes_a_pad_of_channels(encoding):
         declines(widen_conv_for_pad, y, encoding=encoding)
     else:
         applies(widen_conv_for_pad, y, leaving=[Conv2D], encoding=encoding)
+
+
+def test_a_widened_int16_conv_keeps_its_int32_bias():
+    x = tensor(1, 6, 6, 4, dtype=INT16, quant=Quantization.of(1e-3))
+    weights = Const.quantized(randn(8, 1, 1, 4).values, Quantization.of(0.0123), INT8)
+    bias = Const.quantized(randn(8).values, Quantization.of(1.23e-5), INT32)
+    y = Conv2D(x, weights, bias).typed(TensorType((1, 6, 6, 8), INT16, Quantization.of(3.1e-3)))
+    (wide,) = applies(widen_conv_for_pad, pad(y, channels=(0, 1))).compute_ops()
+    assert wide.bias.type.dtype is INT32
 
 
 def test_pads_of_channels_that_stay():

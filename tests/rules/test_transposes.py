@@ -207,6 +207,11 @@ def test_verification_catches_a_transpose_moved_into_merged_axes(monkeypatch):
     catches(merge_reshapes_across_transpose, split_heads((2, 4, 16), (8, 4, 4)))
 
 
+def test_a_strided_slice_with_int64_bounds_stays_as_it_is():
+    bounds = (Const(np.array(row, np.int64)) for row in ([0, 1, 0, 0], [2**63 - 1] * 4, [1] * 4))
+    declines(REGIONS, transpose(ops.StridedSlice(nchw(), *bounds), NHWC))
+
+
 def test_dynamic_sizes():
     y = ops.ExpandDims(transpose(tensor(-1, -1, 4), (0, 2, 1)), Const(1))
     applies(remove_transposes, transpose(Tanh(y), (0, 1, 3, 2)), leaving=[ops.ExpandDims, Tanh])

@@ -108,7 +108,7 @@ def _groups(op: Op) -> AxisGroups | None:
         case ops.Unpack():
             return _without([normalized(op.axis, op.x.type.rank)], op.x.type.rank)
         case ops.StridedSlice():
-            require(None not in op.index)
+            require(None not in op.index and all(v.type.dtype is INT32 for v in (op.begin, op.end, op.strides)))
             return _without([i for i, entry in enumerate(op.index) if isinstance(entry, int)], op.x.type.rank)
         case ops.Squeeze(squeeze_dims=axes) if axes:
             return _without([normalized(axis, op.x.type.rank) for axis in axes], op.x.type.rank)

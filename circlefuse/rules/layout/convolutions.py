@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from circlefuse.ir import DYNAMIC, Decline, Value, constant, require
+from circlefuse.ir import DYNAMIC, INT16, Const, Decline, Value, constant, require
 from circlefuse.ops import (
     Conv2D,
     DepthwiseConv2D,
@@ -16,7 +16,8 @@ from circlefuse.ops import (
     vector,
 )
 from circlefuse.rewrite import Match, rule
-from circlefuse.rules.layout.weights import sums_exactly, with_outputs
+from circlefuse.rules.layout.weights import is_per_channel, sums_exactly, with_outputs
+from circlefuse.rules.views import parameters
 
 
 @rule
@@ -25,8 +26,10 @@ def grouped_conv_to_depthwise(conv: Conv2D, m: Match) -> Value:
     require(conv.groups > 1 and conv.weights.type.shape[3] == 1)
     require(not conv.is_hybrid, "XNNPACK has no depthwise kernel that quantizes at run time")
     weights = constant(conv.weights).transposed((3, 1, 2, 0))
+    # The depthwise int16 kernel takes only an int64 bias, which is how a literal is stored.
+    bias = Const(parameters(conv)[1]) if conv.x.type.dtype is INT16 else conv.bias
     # The two kernels round a quantized sum in different ways, so this is never exact.
-    return DepthwiseConv2D(conv.x, weights, conv.bias, conv.stride, conv.padding, conv.dilation)
+    return DepthwiseConv2D(conv.x, weights, bias, conv.stride, conv.padding, conv.dilation)
 
 
 @rule
@@ -36,8 +39,10 @@ def drop_unused_outputs(op: Slice | StridedSlice, m: Match) -> Value:
     require(isinstance(f, FullyConnected | TransposeConv) or (isinstance(f, Conv2D) and f.groups == 1))
     *others, channels = _spans(op)
     require(all(map(is_whole, others, op.x.type.shape)) and op.type.shape[-1] > 0)
-    m.exact = sums_exactly(f)
     narrow = with_outputs(f, lambda array: array[channels])
+    if isinstance(f, Conv2D) and f.is_hybrid:  # one channel has one scale, and that selects another kernel
+        require(is_per_channel(narrow.weights) == is_per_channel(f.weights), "its input would be rounded another way")
+    m.exact = sums_exactly(f)
     if isinstance(narrow, TransposeConv):
         require(op.type.is_static)
         narrow = replace(narrow, output_shape=vector(op.type.shape))
@@ -54,7 +59,7 @@ def crop_transposed_conv(op: Slice | StridedSlice, m: Match) -> Value:
     batch, rows, columns, channels = _spans(op)
     require(conv.type.is_static and conv.x.type.is_static and 0 not in op.type.shape)
     require(is_whole(batch, conv.type.shape[0]) and is_whole(channels, conv.out_channels))
-    for padding in Padding:
+    for padding in (Padding.VALID, Padding.SAME):
         if _crops(conv, 1, rows, padding) and _crops(conv, 2, columns, padding):
             m.exact = sums_exactly(conv)
             return replace(conv, output_shape=vector(op.type.shape), padding=padding).typed(op.type)
@@ -80,4 +85,6 @@ def _crops(conv: TransposeConv, axis: int, span: slice, padding: Padding) -> boo
     kept = range(old.size)[span]
     new = old._replace(size=len(kept), padding=padding)
     fits_input = old.output_size == new.output_size == conv.x.type.shape[axis]
-    return kept.step == 1 and fits_input and new.pads[0] == old.pads[0] + kept.start
+    # XNNPACK takes a stride longer than the kernel only with VALID padding.
+    is_as_fast = padding in (Padding.VALID, conv.padding) or new.kernel >= new.stride
+    return kept.step == 1 and fits_input and is_as_fast and new.pads[0] == old.pads[0] + kept.start

@@ -10,7 +10,7 @@ from circlefuse.ops import Activation, Add, Conv2D, FullyConnected, Linear, Resh
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.layout.permutations import Permutation, identity, inverse
 from circlefuse.rules.layout.sizes import size_arithmetic
-from circlefuse.rules.layout.weights import sums_exactly, with_outputs
+from circlefuse.rules.layout.weights import is_per_channel, sums_exactly, with_outputs
 from circlefuse.rules.views import parameters
 
 _PORTABLE_RANKS = range(2, 5)  # of a dense layer's input
@@ -29,11 +29,11 @@ def conv_to_dense(op: Reshaping, m: Match) -> Value:
     w, b = parameters(conv)
     dense = FullyConnected(conv.x, w.reshaped((conv.out_channels, -1)), Const(b), conv.activation)
     result = _giving(op, replace(dense, quantized_bias_type=conv.quantized_bias_type), m)
-    require(not (w.type.quant and w.type.quant.per_channel), "older runtimes have no per-channel dense layer")
+    require(not is_per_channel(w), "older runtimes have no per-channel dense layer")
     return result
 
 
-@rule
+@rule(activation=True)
 def absorb_transpose_before_dense(f: FullyConnected, m: Match) -> Value:
     """dense(flatten(transpose(x)), W)  ⇒  dense(x, W with its columns permuted)"""
     transpose = m.through(_unreshaped(f.x, m), Transpose)

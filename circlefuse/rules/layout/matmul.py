@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from circlefuse.ir import DYNAMIC, FLOAT32, INT8, Const, Decline, Op, Shape, Value, constant, require
+from circlefuse.ir import FLOAT32, INT8, Const, Decline, Op, Shape, Value, constant, require
 from circlefuse.ops import (
     Activation,
     BatchMatMul,
@@ -63,7 +63,7 @@ def drop_reshapes_around_matmul(op: Reshaping, m: Match) -> Value:
     softmax = m.peek(op.x, Softmax)
     product = m.absorb(op.x if softmax is None else softmax.x, BatchMatMul)
     shape = op.type.shape
-    require(shape[-2:] == product.type.shape[-2:] and DYNAMIC not in shape[-2:] and len(shape) <= PORTABLE_RANK)
+    require(shape[-2:] == product.type.shape[-2:] and op.type.is_static and len(shape) <= PORTABLE_RANK)
     require(product.a.type.shape[:-2] == product.b.type.shape[:-2] and product.type.is_static)
     operands = [_in_shape(x, (*shape[:-2], *x.type.shape[-2:]), m) for x in (product.a, product.b)]
     require(m.seen_through)

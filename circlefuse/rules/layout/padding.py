@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from circlefuse.ir import DYNAMIC, Const, Quantization, Value, constant, require
+from circlefuse.ir import DYNAMIC, INT16, INT32, Const, Quantization, Value, constant, require
 from circlefuse.ops import Conv2D, Convolution, MaxPool2D, Pad, Padded, Padding, PadV2, Pair, Window
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.layout.weights import sums_exactly
@@ -76,8 +76,11 @@ def widen_conv_for_pad(pad: Pad, m: Match) -> Value:
     conv = m.absorb(pad.x, Conv2D, activation=True)
     require(conv.groups == 1 and not conv.is_hybrid)
     w, b = parameters(conv)
+    wide = replace(conv, weights=_with_zero_filters(w, added), bias=Const(np.pad(b, added)))
+    if conv.x.type.dtype is INT16 and conv.bias is not None and conv.bias.type.dtype is INT32:
+        wide = replace(wide, quantized_bias_type=INT32)  # the bias's type picks the kernel, and they round differently
     m.exact = sums_exactly(conv)
-    return replace(conv, weights=_with_zero_filters(w, added), bias=Const(np.pad(b, added))).typed(pad.type)
+    return wide.typed(pad.type)
 
 
 def paddings(amounts: Sequence[Pair]) -> Const:

@@ -27,6 +27,7 @@ def fuse_space_to_depth(conv: Conv2D, m: Match) -> Value:
     require(conv.groups == 1 and conv.dilation == (1, 1))
     _, height, width, channels = x.type.shape
     rows, columns = (span.step for span in picks[0])
+    require(rows > 0 and columns > 0)
     require(height % rows == width % columns == 0 and rows * columns == len(picks))
     phases = [(range(i, height, rows), range(j, width, columns)) for i, j in product(range(rows), range(columns))]
     require(all(phase in picks for phase in phases))

@@ -12,6 +12,10 @@ def sums_exactly(f: Linear | BatchMatMul) -> bool:
     return f.type.quant is not None
 
 
+def is_per_channel(weights: Value) -> bool:
+    return weights.type.quant is not None and weights.type.quant.per_channel
+
+
 def with_outputs(f: Linear, select: Callable[[Array], Array]) -> Linear:
     """`f` with its output channels picked or reordered by a function of an array's first axis."""
     weights = constant(f.weights).rearranged(select)
