@@ -70,6 +70,12 @@ def _conv(x: Value, kernel: int, widening: float = 1, stride: int = 1, groups: i
     return ops.Conv2D(x, _weights(outputs, kernel, kernel, _depth(x) // groups), randn(outputs), (stride, stride))
 
 
+def _one_scale(conv: Op) -> Op:
+    """On floats this is hybrid."""
+    x, weights, bias = conv.inputs
+    return conv.with_inputs([x, Const.quantized(weights.values, Quantization.of(0.001), INT8), bias])
+
+
 def _depthwise(x: Value, kernel: int, stride: int = 1, multiplier: int = 1) -> Op:
     outputs = _depth(x) * multiplier
     return ops.DepthwiseConv2D(x, _weights(1, kernel, kernel, outputs), randn(outputs), (stride, stride))
@@ -186,6 +192,7 @@ UNTIMED: dict[str, Builder] = {
         x, vector((0, 1, 0, 0)), vector(x.type.shape), vector((1, 1, 1, 1)), shrink_axis_mask=2
     ),
     "ADD of next to nothing": lambda x: ops.Add(x, Const(1e-5)),
+    "CONV_2D with one scale": lambda x: _one_scale(_conv(x, 3)),
     "SPLIT in eight": lambda x: ops.Split(Const(3), x, 8),
     "CONCATENATION of eight": lambda x: ops.Concatenation((x,) * 8, 3),
     "CONCATENATION with a constant": lambda x: ops.Concatenation((x, _limit(x, *x.type.shape)), 1),

@@ -220,10 +220,11 @@ def main() -> int:
     parser.add_argument("--target", action="append", choices=[*SWEPT, "ethos-u65"])
     parser.add_argument("--peer", metavar="PYTHON", help="a Python that has litert-converter")
     parser.add_argument("--tensorflow", metavar="PYTHON", default=sys.executable, help="one that has TensorFlow")
-    parser.add_argument("--seconds", type=float, default=0.5, help="how long each model is timed for")
+    parser.add_argument("--seconds", type=float, help="how long each model is timed for (goals: 4, sweep: 0.5)")
     parser.add_argument("--cache", type=Path, default=Path(tempfile.gettempdir(), "circlefuse-benchmarks"))
     parser.add_argument("--no-verify", dest="verify", action="store_false")
     options = parser.parse_args()
+    options.seconds = options.seconds or (4 if options.job == "goals" else 0.5)
     options.cache.mkdir(parents=True, exist_ok=True)
     with Worker() as worker:
         bench, targets = Bench(options, worker), options.target or SWEPT

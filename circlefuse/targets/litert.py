@@ -1,7 +1,7 @@
 """LiteRT's builtin kernels, and XNNPACK in front of them. Costs are nanoseconds."""
 
 from circlefuse import ops
-from circlefuse.ir import FLOAT32, INT16, Const, Decline, Decode, Op, integers
+from circlefuse.ir import FLOAT32, INT16, UINT8, Const, Decline, Decode, Op, integers
 from circlefuse.targets import limits
 from circlefuse.targets.profile import Profile
 from circlefuse.targets.table import Table
@@ -70,8 +70,8 @@ def _options(op: Op) -> str | None:
 
 def _scales(op: Op) -> str | None:
     if isinstance(op, ops.Linear) and (grid := op.weights.type.quant):
-        if isinstance(op, ops.Conv2D) and op.is_hybrid and not grid.per_channel and op.out_channels > 1:
-            return "it is hybrid, with one scale for all its weights"
+        if op.is_hybrid and op.weights.type.dtype is UINT8:
+            return "it is hybrid, with uint8 weights"
         return "a scale of its weights is not positive" if min(grid.scales) <= 0 else None
     if isinstance(op, ops.Arithmetic) and (a := op.a.type.quant) and (b := op.b.type.quant) and (y := op.type.quant):
         scales, least = ([a.scale * b.scale], 2**-16) if isinstance(op, ops.Mul) else ([a.scale, b.scale], 2**-10)

@@ -166,7 +166,7 @@ def test_a_hybrid_depthwise_conv_reads_its_weights_as_floats():
     declines(PIPELINE, hybrid_depthwise(), encoding="dynamic")
 
 
-def test_a_hybrid_conv_with_one_scale_is_widened_unless_its_weights_only_claim_to_be_unsigned():
+def test_a_shallow_hybrid_conv_is_widened_unless_its_weights_only_claim_to_be_unsigned():
     def conv(dtype):
         stored = (randn(4, 3, 3, 4).values * 30).astype(np.int8).view(dtype)
         return Conv2D(image(), Const.from_raw(stored, Quantization.of(0.01)), randn(4))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from circlefuse.ir import DYNAMIC, INT8, Const, TensorType, Value, constant, require
+from circlefuse.ir import INT8, Const, TensorType, Value, constant, require
 from circlefuse.ops import (
     AveragePool2D,
     Conversion,
@@ -60,8 +60,8 @@ def compute_in_float(op: _Widenable, m: Match) -> Value:
 def widen_hybrid_weights(conv: Convolution, m: Match) -> Value:
     """W∗x, with x in float and W in int8  ⇒  dequantize(W)∗x
 
-    For the hybrid convolutions that XNNPACK leaves to the CPU: depthwise ones, and those with a single
-    scale. The weights stay int8 in the file, and the input is no longer rounded.
+    XNNPACK leaves a hybrid depthwise convolution to the CPU, and a shallow one with a single scale spends
+    more on rounding its input than it saves. The weights stay int8 in the file.
     """
     weights = constant(conv.weights)
     grid = weights.type.quant
@@ -69,7 +69,7 @@ def widen_hybrid_weights(conv: Convolution, m: Match) -> Value:
     require(conv.is_hybrid and weights.type.dtype is INT8 and not weights.is_packed)
     require(grid and not any(grid.zero_points) and (isinstance(conv, DepthwiseConv2D) or not grid.per_channel))
     _, height, width, _ = conv.type.shape
-    is_reused = isinstance(conv, DepthwiseConv2D) or DYNAMIC in (height, width) or height * width >= _LEAST_PIXELS
+    is_reused = isinstance(conv, DepthwiseConv2D) or height * width >= _LEAST_PIXELS
     require(is_reused, "its time goes into reading the weights, which would be four times as large")
     return replace(conv, weights=weights.decoded())
 
