@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from circlefuse import ops
+from circlefuse import ops, optimize
 from circlefuse.ir import BOOL, FLOAT16, INT8, INT32, INT64, UINT8, Const, Opaque, Quantization, TensorType, require
 from circlefuse.ops import reshape, vector
 from circlefuse.rules.simplify import SIMPLIFY
-from circlefuse.testing import ENCODINGS, applies, catches, declines, positive, randn, tensor
+from circlefuse.testing import ENCODINGS, applies, catches, declines, model_of, positive, randn, tensor
 
 RULES = {rule.name: rule for rule in SIMPLIFY}
 GRID, COARSE = Quantization.of(0.05, 3), Quantization.of(0.08, -5)
@@ -244,6 +244,18 @@ TRAPS = {
     "rounding by a large matrix": lambda: ops.Add(
         ops.Add(tensor(3, 4), Const(MAGIC.values + zeros(3, 4).values)), Const(-MAGIC.values)
     ),
+    "a nearest resize that shifts": lambda: ops.ResizeNearestNeighbor(ops.Tanh(image()), vector((4, 6)), True, True),
+    "a piece after one of unknown size": lambda: (
+        ops.SplitV(tensor(6), tensor(2, dtype=INT32), Const(0), 2).typed(TensorType((-1,)), TensorType((2,))).result(1)
+    ),
+    "a piece of rank 6": lambda: ops.Split(Const(1), tensor(2, 4, 2, 2, 2, 2), 2).result(1),
+    "an axis that is added at run time": lambda: ops.Tanh(
+        ops.Squeeze(ops.ExpandDims(tensor(-1, -1), tensor(dtype=INT32)).typed(TensorType((-1, -1, -1))), (0,))
+    ),
+    "a negation where SUB has no kernel": lambda: ops.Add(tensor(4, dtype=FLOAT16), ops.Neg(tensor(4, dtype=FLOAT16))),
+    "swapped maxima, which may meet a NaN": lambda: sharing(
+        lambda p: ops.Sub(ops.Maximum(*p), ops.Maximum(*p[::-1])), (image(), image())
+    ),
     "fake quantization": lambda: ops.Tanh(ops.Dequantize(quantized(image()))),
 }
 
@@ -251,6 +263,29 @@ TRAPS = {
 @pytest.mark.parametrize("trap", TRAPS)
 def test_a_near_miss_is_left_alone(trap):
     declines(SIMPLIFY, TRAPS[trap]())
+
+
+@pytest.mark.parametrize(("shape", "axis", "rejoins"), [((-1, 2), 1, False), ((-1, 2, 2), 1, True)])
+def test_pieces_rejoin_only_if_their_reshapes_keep_the_dynamic_size(shape, axis, rejoins):
+    joined = ops.Concatenation(tuple(reshape(p, shape) for p in pieces(ops.Split(Const(1), tensor(-1, 8), 2))), axis)
+    (applies if rejoins else declines)(RULES["rejoin_slices"], joined)
+
+
+def test_a_pad_does_not_move_to_rank_0():
+    padded = ops.Pad(reshape(ops.Tanh(tensor()), (1,)), Const(np.zeros((1, 2), np.int32)))
+    declines(RULES["remove_reshapes"], reshape(padded, ()))
+
+
+def test_all_duplicates_merge_in_one_rewrite():
+    x = image()
+    model = model_of(ops.Concatenation(tuple(ops.Exp(ops.Tanh(x)) for _ in range(20))))
+    assert len(optimize(model, only=["merge_duplicates"], verify=False).journal.patches) == 2
+    applies(RULES["merge_duplicates"], model, leaving=[ops.Tanh, ops.Exp, ops.Concatenation])
+
+
+def test_int8_arithmetic_that_could_wrap_around_is_not_chosen():
+    product = ops.Mul(ops.Dequantize(int8(64, 64)), ops.Dequantize(int8(64, 64)))
+    declines(SIMPLIFY, quantized(product, Quantization.of(1e-4, 1)), requantize=True, because="could overflow")
 
 
 def test_a_range_that_acts_as_a_relu_stays():

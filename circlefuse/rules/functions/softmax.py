@@ -25,6 +25,7 @@ def fuse_softmax(x: Value, peak: ReduceMax | None, peak_axis: Const | None, tota
     require(peak is None or last in peak.axes, "the maximum is taken along another axis")
     # Otherwise the reduced tensor would broadcast along the wrong axis.
     require(all(op is None or op.keep_dims or set(op.type.shape) <= {1} for op in (peak, total)))
+    require(x.type.shape[last] != 0)  # the kernel divides by it
     return Softmax(x)
 
 

@@ -42,7 +42,7 @@ def absorb_negation(op: ops.Add | ops.Sub | ops.Neg, m: Match) -> Value:
 
     Also a − (−b) and −(−a).
     """
-    require(op.type.quant is None)
+    require(_is_plain_number(op))
     if isinstance(op, ops.Neg):
         return m.through(op.x, ops.Neg).x
     a, b = (op.b, op.a) if isinstance(op, ops.Add) and m.peek(op.b, ops.Neg) is None else (op.a, op.b)
@@ -104,7 +104,7 @@ def merge_constant_operands(op: ops.Add | ops.Mul, m: Match) -> Value:
 
     And the same for MUL, for integers and for constants that vary along other axes than the last.
     """
-    require(op.type.quant is None and op.type.dtype in (FLOAT32, INT32, INT64))
+    require(_is_plain_number(op))
     y, b = split_constant(op)
     inner = m.peek(y, type(op))
     if inner is None:
@@ -173,6 +173,11 @@ def merge_casts(op: ops.Cast, m: Match) -> Value:
     require(op.x.type.dtype in _WIDER.get(x.type.dtype, ()) and not any(v.type.quant for v in (x, op.x, op)))
     require(op.type.dtype in (x.type.dtype, BOOL, INT32, INT64, FLOAT32))
     return x if x.type.dtype is op.type.dtype else ops.Cast(x, x.type.dtype, op.type.dtype).typed(op.type)
+
+
+def _is_plain_number(op: Op) -> bool:
+    """Of a type for which ADD, SUB and MUL all have a kernel that needs no scale."""
+    return op.type.quant is None and op.type.dtype in (FLOAT32, INT32, INT64)
 
 
 def _require_modest(shift: Array) -> None:

@@ -84,6 +84,7 @@ def rejoin_slices(op: Joining, m: Match) -> Value:
         raise Decline
     # Both interleave their parts in as many runs, whatever reshapes lie between.
     require(math.prod(first.lengths[:axis]) == math.prod(op.type.shape[: _axis(op)]))
+    require(abs(math.prod(first.lengths)) == op.parts[0].type.size)  # else a reshape has changed the dynamic size
     require(first.lengths.count(DYNAMIC) == op.type.shape.count(DYNAMIC) <= 1 and first.spans[axis].step == 1)
     end = first.spans[axis].stop
     for piece in rest:

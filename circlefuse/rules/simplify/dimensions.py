@@ -121,6 +121,7 @@ class ShapeArithmetic:
 
     def _of_type(self, op: Op) -> Elements:
         """For ops that look at their operand's shape alone."""
+        require(len(op.input_tensors) == 1)
         (x,), type = op.input_tensors, op.type
         if not isinstance(op, ops.ShapeOf):
             return _tagged(np.full(type.shape, x.type.rank if op.kind == "RANK" else 0, type.dtype.numpy), 0)

@@ -3,19 +3,13 @@
 from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
-from circlefuse.ir import Blob, Const, Graph, Op, Opaque, Value, require
-from circlefuse.ops import Add, Maximum, Minimum, Mul, Reshape
+from circlefuse.ir import Blob, Const, Graph, Op, Opaque, Tensor, Value, require
+from circlefuse.ops import Add, Mul, Reshape
 from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rewrite.match import is_rewritable
 
 _HASHED_BYTES = 1024
 _NO_MEANING = ("inputs", "debug_metadata_index")
-
-_FIRST_SEEN: WeakKeyDictionary[Graph, dict[Hashable, Op]] = WeakKeyDictionary()
-"""Value numbering, which spares each op a search among its siblings.
-
-Ops never change, so an entry is right for as long as its op is in the graph.
-"""
 
 
 @rule(exact=True, activation=True)
@@ -27,31 +21,58 @@ def merge_duplicates(op: Op, m: Match) -> Replacement:
     computed = [tensor for tensor in op.input_tensors if not isinstance(tensor, Const)]
     for tensor in computed:
         require(len(m.readers(tensor)) > 1)
-    seen = _FIRST_SEEN.setdefault(m.graph, {})
-    if computed:  # it may have been the only reader when it had its turn
-        first = next(iter(m.readers(computed[0])))
-        if first is not op and first.kind == op.kind and is_rewritable(first):
-            _twin(first, seen, m.graph)
-    twin = _twin(op, seen, m.graph)
-    require(twin is not op)
-    kept, duplicate = sorted((op, twin), key=m.graph.position)
-    # Two model outputs stay two tensors, and a RESHAPE is the cheapest way to have that.
-    require(not isinstance(op, Reshape) or not m.graph.exposed.issuperset((*op.outputs, *twin.outputs)))
+    numbering = _NUMBERINGS.get(m.graph) or _NUMBERINGS.setdefault(m.graph, _Numbering())
+    if computed:
+        numbering.enter_readers(computed[0], m.graph)
+    kept, *duplicates = sorted(numbering.twins_led_by(op, m.graph), key=m.graph.position)
+    if isinstance(op, Reshape) and kept.outputs[0] in m.graph.exposed:
+        # Two model outputs stay two tensors, and a RESHAPE is the cheapest way to have that.
+        duplicates = [duplicate for duplicate in duplicates if duplicate.outputs[0] not in m.graph.exposed]
+    require(duplicates)
     m.seen_through.append(kept)
-    return dict(zip(duplicate.outputs, kept.outputs, strict=True))
+    return {old: new for duplicate in duplicates for old, new in zip(duplicate.outputs, kept.outputs, strict=True)}
 
 
-def _twin(op: Op, seen: dict[Hashable, Op], graph: Graph) -> Op:
-    key = _signature(op)
-    twin = seen.get(key)
-    if twin is None or twin not in graph:
-        twin = seen[key] = op
-    return twin
+class _Numbering:
+    """Ops by what they compute, which spares each a search among its siblings.
+
+    Ops never change, so an entry is right for as long as its op is in the graph.
+    """
+
+    def __init__(self) -> None:
+        self._by_signature: dict[Hashable, list[Op]] = {}
+        self._twins: dict[Op, list[Op]] = {}
+        self._searched: set[Tensor] = set()
+
+    def enter_readers(self, tensor: Tensor, graph: Graph) -> None:
+        """Once is enough: a later reader enters when it has its turn."""
+        if tensor not in self._searched:
+            self._searched.add(tensor)
+            for reader in graph.users(tensor):
+                if reader.outputs and is_rewritable(reader):
+                    self._enter(reader)
+
+    def twins_led_by(self, op: Op, graph: Graph) -> list[Op]:
+        """The ops that compute what `op` does. Only the last to enter gets them, so that they merge all at once."""
+        twins = self._enter(op)
+        while twins[-1] not in graph:
+            twins.pop()
+        require(twins[-1] is op)
+        return [twin for twin in twins if twin in graph]
+
+    def _enter(self, op: Op) -> list[Op]:
+        if op not in self._twins:
+            twins = self._twins[op] = self._by_signature.setdefault(_signature(op), [])
+            twins.append(op)
+        return self._twins[op]
+
+
+_NUMBERINGS: WeakKeyDictionary[Graph, _Numbering] = WeakKeyDictionary()
 
 
 def _signature(op: Op) -> Hashable:
     operands = tuple(map(_identity, op.inputs))
-    is_commutative = isinstance(op, Add | Mul | Maximum | Minimum) and op.type.quant is None
+    is_commutative = isinstance(op, Add | Mul) and op.type.quant is None  # MAXIMUM is not, given a NaN
     options: Hashable = op.options
     if isinstance(op, Opaque):
         options = repr([item for item in (op.wire or {}).items() if item[0] not in _NO_MEANING])

@@ -48,6 +48,7 @@ def remove_identity(op: ops.Conversion | ops.Pool | ops.Resize | ops.Clamp, m: M
         require(op.kernel == (1, 1) and all(w.stride == 1 or w.size == 1 for w in op.windows))
     elif isinstance(op, ops.Resize):
         require(x.shape[1:3] == op.type.shape[1:3] and DYNAMIC not in x.shape[1:3])
+        require(not (op.align_corners and op.half_pixel_centers))  # together they round up to the next pixel
     elif isinstance(op, ops.Clamp) and not is_implied(op.bounds, x):
         low, high = known_range(op.x, m)
         require(op.bounds.low <= low and high <= op.bounds.high)

@@ -1,5 +1,9 @@
 """QUANTIZE and DEQUANTIZE ops that a model can do without."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from circlefuse import ops
 from circlefuse.ir import FLOAT32, INT8, INT16, UINT8, Const, Decline, Op, TensorType, Value, require
 from circlefuse.rewrite import Match, rule
@@ -11,6 +15,8 @@ _DEEPEST = 8
 _REQUANTIZABLE = {INT8: (INT8, UINT8, INT16), UINT8: (INT8, UINT8), INT16: (INT8, INT16)}
 # Kernels and delegates bound the ratio between an op's scales, so a result's grid may not move far.
 _RESCALING = (0.5, 16.0)
+# Vectorized int8 arithmetic adds the zero point in 16 bits, where a result far out of range wraps around.
+_MOST_STEPS = 2**15 - 2**8
 
 # These pick stored numbers and never compute one, in every quantized type.
 _COPYING = (
@@ -83,6 +89,9 @@ def compute_quantized(op: ops.Quantize, m: Match) -> Value:
     elif fixed := _FIXED_GRIDS.get(type(f)):
         require((grid.scale, grid.zero_point) == fixed, f"{f.name} has a fixed scale in int8")
     require(not isinstance(f, ops.Rsqrt) or types[0].real_range[0] >= 0, f"{f.name} would fail on a negative number")
+    if isinstance(f, ops.Arithmetic):
+        peak = _peak(f, [stored.get(value, value) for value in data])
+        require(peak <= _MOST_STEPS * grid.scale, f"{f.name} could overflow in int8")
     m.absorb(op.x, Op, activation=True)
     literals: dict[Value, Value] = {value: Const(value.values) for value in data if isinstance(value, Const)}
     return substituted(f, {**stored, **literals}).typed(op.type)
@@ -115,6 +124,12 @@ def _covers(wide: TensorType, narrow: TensorType) -> bool:
     assert wide.quant is not None
     (low, high), (least, greatest) = wide.real_range, narrow.real_range
     return low - wide.quant.scale <= least and greatest <= high + wide.quant.scale
+
+
+def _peak(op: ops.Arithmetic, operands: Sequence[Value]) -> float:
+    """A bound on the magnitude of the result."""
+    a, b = (float(np.abs(v.values if isinstance(v, Const) else v.type.real_range).max(initial=0)) for v in operands)
+    return a * b if isinstance(op, ops.Mul) else a + b
 
 
 def _copied(value: Value, result: TensorType, m: Match, depth: int) -> Value:

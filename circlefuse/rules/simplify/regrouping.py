@@ -88,6 +88,7 @@ def builder(op: Op, regrouping: Regrouping) -> Builder:
             rest = (ops.vector(regrouping.axes(op.axes)),)
         case ops.Padded():
             padded = {axis: pair for axis, pair in enumerate(op.amounts) if any(pair)}
+            require(rank > 0)
             rest = (Const(regrouping.placed(padded, [(0, 0)] * rank)), *rest[1:])
         case ops.Concatenation():
             axis = regrouping.axis(normalized(op.axis, op.type.rank))

@@ -16,7 +16,7 @@ Splitting = ops.Split | ops.SplitV | ops.Unpack
 ENDLESS = 2**31 - 1
 """Stands for the length of a dynamic axis, as it does in exported slices. Such an axis is only taken whole."""
 
-_STRIDED_RANK = 5
+_HIGHEST_RANK = 5  # most slice kernels stop there
 
 
 class Selection(NamedTuple):
@@ -52,11 +52,11 @@ class Selection(NamedTuple):
         """In the fewest ops. A slice that drops axes is used only on request, since delegates refuse it."""
         if not self.cut_axes:
             return in_shape(self.x, self.shape)
+        require(len(self.spans) <= _HIGHEST_RANK)
         dropped = dropped_axes(self.lengths, self.shape) if may_shrink else ()
         begin = ops.vector(tuple(span[0] for span in self.spans))
         if self.is_contiguous and not dropped:
             return in_shape(ops.Slice(self.x, begin, ops.vector(self.lengths)), self.shape)
-        require(len(self.spans) <= _STRIDED_RANK)
         ends = [span[-1] + (1 if span.step > 0 else -1) for span in self.spans]
         is_open = [end in (-1, ENDLESS) for end in ends]
         return in_shape(
@@ -128,8 +128,11 @@ def _piece(op: Splitting, index: int, axis: int) -> range:
     if size == DYNAMIC:
         require(len(op.outputs) == 1)
         return range(ENDLESS)
-    start = index * size if isinstance(op, ops.Split) else sum(t.type.shape[axis] for t in op.outputs[:index])
-    return range(start, start + size)
+    if isinstance(op, ops.Split):
+        return range(index * size, (index + 1) * size)
+    before = [piece.type.shape[axis] for piece in op.outputs[:index]]
+    require(DYNAMIC not in before)
+    return range(sum(before), sum(before) + size)
 
 
 def _progression(indices: Array, whole: range) -> range:

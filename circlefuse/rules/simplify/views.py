@@ -34,7 +34,8 @@ def in_shape(x: Value, shape: Shape) -> Value:
 
 def has_known_shape(op: ops.Reshaping) -> bool:
     """Whether the result's type says all that the op does, so that `in_shape` can stand in for it."""
-    return op.type.shape.count(DYNAMIC) <= 1 or not isinstance(op, ops.Reshape)
+    dynamic = op.type.shape.count(DYNAMIC)
+    return dynamic <= 1 or (not isinstance(op, ops.Reshape) and dynamic == op.x.type.shape.count(DYNAMIC))
 
 
 def dropped_axes(longer: Shape, shorter: Shape) -> Shape:
