@@ -68,13 +68,11 @@ def test_an_inlined_op_on_an_operand_of_unknown_rank_is_not_malformed():
     assert len(list(circlefuse.load(model).ops())) == 2
 
 
-@pytest.mark.xfail(strict=True, raises=circlefuse.RuleError)
 def test_a_shape_op_with_two_operands_is_left_alone():
     shape = Opaque((Tanh(tensor(2, 4)), vector((1,))), "SHAPE").typed(TensorType((2,), INT32))
     assert not circlefuse.optimize(model_of(shape), verify=False).journal.patches
 
 
-@pytest.mark.xfail(strict=True, raises=circlefuse.RuleError)
 def test_an_epsilon_that_does_not_fit_the_input_is_no_norm():
     x = tensor(1, 1, 4)
     model = model_of(Rsqrt(Add(Mean(Mul(x, x), vector((-1,))), randn(5))))

@@ -18,6 +18,7 @@ from circlefuse.ops import Activation
 from circlefuse.rewrite import Match
 from circlefuse.rewrite.pattern_constants import scalar_operand
 from circlefuse.rules.functions.polynomials import Expansion, Polynomial
+from circlefuse.rules.simplify.views import at_rank
 
 Root = ops.Rsqrt | ops.Sqrt | ops.Pow
 
@@ -94,7 +95,7 @@ def _normalization(root: Op, is_root: bool, statistics: _Statistics, last: Op, m
     require(not moments.offset or not epsilon)
     if np.allclose(gamma, 1, rtol=moments.tolerance if scale != 1 else 0, atol=0):
         gamma = np.ones_like(gamma)
-    gamma, beta = (c.reshape(_padded(c.shape, x.type.rank)) for c in (gamma, beta))
+    gamma, beta = (c.reshape(at_rank(c.shape, x.type.rank)) for c in (gamma, beta))
     taken = [root, last, *moments.ops]
     epsilon = _LEAST_EPSILON if moments.offset else epsilon
     return Normalization(x, axes, is_centred, epsilon, gamma, beta, last, taken, bool(moments.offset))
@@ -169,13 +170,9 @@ class _Moments(Expansion):
         return sum(means, Polynomial({})) * Polynomial({"": 1 if isinstance(op, ops.Mean) else math.prod(sizes)})
 
     def _is_aligned(self, shape: Shape) -> bool:
-        padded = _padded(shape, len(self._shape))
+        padded = at_rank(shape, len(self._shape))
         dims = zip(padded, self._shape, self._kept, strict=False)
         return len(padded) == len(self._shape) and all(size in (full, kept) for size, full, kept in dims)
-
-
-def _padded(shape: Shape, rank: int) -> Shape:
-    return (*[1] * (rank - len(shape)), *shape)
 
 
 def _largest_operand(op: Op) -> Value:

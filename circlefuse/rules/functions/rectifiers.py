@@ -12,9 +12,10 @@ from circlefuse.ops.ranges import effective_activation
 from circlefuse.rewrite import Match, rule
 from circlefuse.rewrite.pattern_constants import rounding_error
 from circlefuse.rules.functions.spellings import SIX_DIGITS, compact
+from circlefuse.rules.simplify.views import PORTABLE_RANK
+from circlefuse.rules.views import split_constant
 
 _LONGEST_PATH = 7
-_HIGHEST_RANK = 4  # older PRELU kernels stop there
 
 _Join = ops.Add | ops.Sub | ops.Maximum | ops.Minimum | ops.Select | ops.SelectV2
 _Step = (
@@ -95,7 +96,7 @@ class _Walk:
             case ops.Sub():
                 return self._slopes(op.a).plus(self._slopes(op.b).times(-1))
             case ops.Mul():
-                y, factor = (op.b, op.a) if isinstance(op.a, Const) else (op.a, op.b)
+                y, factor = split_constant(op)
                 return self._slopes(y).times(self._numbers(factor))
             case ops.Div():
                 divisor = self._numbers(op.b)
@@ -161,7 +162,7 @@ class _Walk:
 def _rectified(x: Value, alpha: Array) -> Value:
     alpha = compact(alpha)
     if alpha.ndim:
-        require(x.type.rank <= _HIGHEST_RANK, f"not every PRELU kernel takes rank {x.type.rank}")
+        require(x.type.rank <= PORTABLE_RANK, f"not every PRELU kernel takes rank {x.type.rank}")
         return ops.Prelu(x, Const(alpha))
     if alpha == -1 and x.type.quant is None:
         return ops.Abs(x)

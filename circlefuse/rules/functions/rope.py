@@ -4,12 +4,14 @@ from typing import Annotated
 
 import numpy as np
 
-from circlefuse.ir import Const, Op, Value, require
-from circlefuse.ops import Add, Concatenation, Mul, Rope, Slice, Split, StridedSlice, Sub, reshape
+from circlefuse.ir import Const, Op, Tensor, Value, require
+from circlefuse.ops import Add, Concatenation, Mul, Rope, Slice, Split, StridedSlice, Sub
 from circlefuse.ops.axes import normalized
 from circlefuse.rewrite import Match
 from circlefuse.rewrite.patterns import one_of, pattern, where
 from circlefuse.rules.functions.spellings import Float, negated
+from circlefuse.rules.simplify.selections import selection, whole_spans
+from circlefuse.rules.simplify.views import at_rank, in_shape
 
 _RANK = 4
 
@@ -56,26 +58,18 @@ def _whole_of(front: Value, back: Value, m: Match) -> Value:
 def _cut_from(half: Value, which: int, m: Match) -> Value:
     cut = m.absorb(half, (Slice, StridedSlice, Split))
     assert isinstance(cut, Slice | StridedSlice | Split)
+    assert isinstance(half, Tensor)
     *outer, width = cut.x.type.shape
     require(width > 0 and width % 2 == 0 and half.type.shape == (*outer, width // 2))
-    if isinstance(cut, Split):
-        require(cut.outputs[which] is half)
-        return cut.x
-    wanted = [*(range(size) for size in outer), range(which * width // 2, (which + 1) * width // 2)]
-    require(len(cut.index) == len(wanted))
-    for span, size, elements in zip(cut.index, cut.x.type.shape, wanted, strict=True):
-        is_whole = span in (slice(0, None), slice(0, None, 1), slice(None, None, 1))
-        require(isinstance(span, slice) and (range(size)[span] == elements if size > 0 else is_whole))
+    picked = selection(cut, cut.outputs.index(half))
+    require(picked.spans == (*whole_spans(cut.x)[:-1], range(which * width // 2, (which + 1) * width // 2)))
     return cut.x
 
 
 def _table(table: Value, x: Value) -> Value:
-    shape = (*[1] * (_RANK - 1), x.type.shape[-1])
-    is_one_row = 0 < table.type.rank <= _RANK and table.type.shape == shape[-table.type.rank :]
-    require(is_one_row, "ROPE kernels read the tables of one position only")
-    if table.type.shape == shape:
-        return table
-    return table.reshaped(shape) if isinstance(table, Const) else reshape(table, shape)
+    shape = at_rank(x.type.shape[-1:], _RANK)
+    require(at_rank(table.type.shape, _RANK) == shape, "ROPE kernels read the tables of one position only")
+    return in_shape(table, shape)
 
 
 def _twice(table: Value) -> Value:

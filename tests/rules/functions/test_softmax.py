@@ -59,3 +59,7 @@ def test_verification_catches_a_wrong_temperature_and_sign():
 
     catches(replace(fuse_softmax, function=hotter), softmax(tensor(4, 7)))
     catches(replace(fuse_logistic, function=mirrored), logistic(tensor(32)))
+
+
+def test_an_empty_axis_is_left_alone():
+    declines(fuse_softmax, softmax(tensor(3, 0), peak_axis=None))
