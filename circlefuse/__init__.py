@@ -14,8 +14,13 @@ else:
 
     def __getattr__(name: str) -> object:
         # The API needs numpy, which `circlefuse --help` should not wait for.
+        if name == "__all__":
+            return [*import_module("circlefuse.api").__all__, *(name for name in globals() if name.endswith("Error"))]
         if not name.startswith("_") and not find_spec(f"{__name__}.{name}"):
             api = import_module("circlefuse.api")
             if name in api.__all__:
                 return getattr(api, name)
         raise AttributeError(f"module 'circlefuse' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__getattr__("__all__"), "__version__"]

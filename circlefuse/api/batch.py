@@ -8,19 +8,24 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, suppress
+from dataclasses import fields
 from itertools import chain
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+from circlefuse.api.arguments import listed
 from circlefuse.api.converting import is_framework_model
 from circlefuse.api.optimizing import optimize
+from circlefuse.api.running import Runs
 from circlefuse.api.settings import all_rules, settings_for
 from circlefuse.errors import CirclefuseError, UsageError, WriteError
 from circlefuse.formats.dialect import DIALECTS
 from circlefuse.formats.files import StrPath, format_of
 from circlefuse.limits import Limits, current_limits, limited
 from circlefuse.verify.worker import RunError, Worker
+
+_LISTS = ("only", "skip", "enable", "rules", "runtimes")
 
 
 class Outcome(NamedTuple):
@@ -43,8 +48,13 @@ def optimize_many(
 
     `progress` is told how many are done, and of how many.
     """
+    options |= {name: listed(options[name]) for name in _LISTS if name in options}
+    if "format" in options:
+        raise UsageError("with many models, the name of each picks its format")
     _require_sound(options)
-    plan = _plan([Path(model) for model in models], Path(folder))
+    if jobs is not None and jobs < 1:
+        raise UsageError(f"the number of jobs must be 1 or more, not {jobs}")
+    plan = _plan([Path(model) for model in listed(models)], Path(folder))
     count = max(min(jobs or os.cpu_count() or 1, len(plan)), 1)
     limits, idle = current_limits(), SimpleQueue[Worker]()
 
@@ -56,10 +66,8 @@ def optimize_many(
             if error is None:
                 _move(draft, output)
         except (CirclefuseError, RunError) as failure:
-            report, error = (
-                None,
-                failure if isinstance(failure, WriteError) else CirclefuseError(f"{source}: {failure}"),
-            )
+            report = None
+            error = failure if isinstance(failure, WriteError) else CirclefuseError(f"{source}: {failure}")
         finally:
             idle.put(worker)
         return Outcome(source, output, report, error)
@@ -82,7 +90,8 @@ def _optimize_one(
 ) -> tuple[dict[str, Any] | None, CirclefuseError | None]:
     try:
         with limited(**limits._asdict()):
-            result = optimize(source, **options if is_framework_model(source) else options | {"precision": None})
+            own_options = options if is_framework_model(source) else options | {"precision": None}
+            result = optimize(source, format=format_of(draft), **own_options)
             result.save(draft)
             return result.report(), None
     except CirclefuseError as error:
@@ -96,6 +105,7 @@ def _require_sound(options: dict[str, Any]) -> None:
         pickle.dumps(options)
     except (TypeError, AttributeError, pickle.PicklingError) as error:
         raise UsageError(f"the options must be those of `optimize`, with rules given as files: {error}") from None
+    Runs(**{field.name: options[field.name] for field in fields(Runs) if field.name in options})
     names = [options.get(name, ()) for name in ("only", "skip", "enable")]
     settings_for(all_rules(options.get("rules", ())), options.get("target", "portable"), False, *names)
 

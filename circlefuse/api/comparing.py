@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
+from circlefuse.api.arguments import listed, target_of
 from circlefuse.api.files import ModelLike, load
-from circlefuse.targets import target_named
+from circlefuse.rewrite import Target
 from circlefuse.verify.models import Baseline
 from circlefuse.verify.outcome import Verification
 from circlefuse.verify.runtimes import Runtime
@@ -19,7 +20,7 @@ def compare(
     *,
     inputs: Samples | None = None,
     requantize: bool = False,
-    target: str = "portable",
+    target: str | Target = "portable",
     runtimes: Iterable[Runtime] = (),
 ) -> Verification:
     """Run both on the same inputs: on the CPU, and then on `runtimes` and the target's own.
@@ -27,7 +28,7 @@ def compare(
     With `requantize`, quantized outputs need only be close.
     """
     before, after = load(source), load(result)
-    further = [*requested(runtimes), *implied(target_named(target).name, before, after)]
+    further = [*requested(listed(runtimes)), *implied(target_of(target).name, before, after)]
     allowed = allowed_between(before, after, requantize)
     with Worker() as worker:
         baseline = Baseline(before, worker, CPU_RUNTIMES, inputs)

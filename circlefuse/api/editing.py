@@ -1,15 +1,16 @@
 """Changing a model's interface on purpose."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from circlefuse.api.files import ModelLike, load
+from circlefuse.api.files import ModelLike, load, save, to_bytes
 from circlefuse.api.inspecting import outline
 from circlefuse.edit import Request, apply_plan, check_edit, make_plan
 from circlefuse.errors import VerificationError
-from circlefuse.ir import Model
-from circlefuse.verify.outcome import Verification
+from circlefuse.formats.files import StrPath
+from circlefuse.ir import Format, Model
+from circlefuse.verify.outcome import Verification, described
 from circlefuse.verify.patches import check_patch
 from circlefuse.verify.samples import Samples
 from circlefuse.verify.worker import Worker
@@ -19,8 +20,8 @@ EDIT_VERSION = 1
 
 @dataclass(frozen=True)
 class Edited:
-    source: Model
-    model: Model
+    source: Model = field(repr=False)
+    model: Model = field(repr=False)
     verification: Verification | None
     """None if it was turned off."""
     notes: tuple[str, ...]
@@ -28,24 +29,24 @@ class Edited:
 
     def report(self) -> dict[str, Any]:
         """The edit as data, in the format of schema/edit.schema.json."""
-        checked = self.verification or Verification()
-        status = "skipped" if self.verification is None else checked.status
         return {
             "format": "circlefuse-edit",
             "version": EDIT_VERSION,
             "before": outline(self.source),
             "after": outline(self.model),
             "notes": list(self.notes),
-            "verification": {
-                "status": status,
-                "model": [asdict(check) for check in checked.model],
-            },
+            "verification": described(self.verification),
         }
+
+    def save(self, path: StrPath) -> None:
+        """Replace the file at `path` atomically. Its extension picks the format."""
+        save(self.model, path)
 
 
 def edit_interface(
     model: ModelLike,
     *,
+    format: Format | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     batch: int | None = None,
     rename: Mapping[str, str] | None = None,
@@ -80,7 +81,7 @@ def edit_interface(
     verification = None
     with Worker() as worker:
         edited, journal, notes = apply_plan(load(source), plan, worker)
-        result = load(edited)
+        result = load(to_bytes(edited, format=format))  # what is checked is what will be written
         if verify:
             checks = check_edit(load(source), result, plan, worker, inputs)
             if Verification(tuple(checks)).status == "inconclusive":

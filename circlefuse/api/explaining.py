@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from circlefuse.api.arguments import listed
 from circlefuse.api.files import ModelLike, load
 from circlefuse.api.settings import Names, all_rules, settings_for
 from circlefuse.formats.files import StrPath
@@ -22,7 +23,7 @@ def explain(
     rules: Iterable[Rule | StrPath] = (),
 ) -> list[Declined]:
     """What `optimize` would leave undone and why, with the flag that allows it where there is one."""
-    pipeline = all_rules(rules)
+    pipeline, skip = all_rules(rules), listed(skip)
     settings = settings_for(pipeline, target, requantize, only, skip, enable)
     source = load(model)
     if source.frozen is not None:

@@ -5,20 +5,21 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
+from circlefuse.api.arguments import target_of
 from circlefuse.api.files import ModelLike, load
 from circlefuse.formats.declarations import declared_type
 from circlefuse.ir import Blob, Graph, Model, Op, Tensor
 from circlefuse.report.inventory import cost_of, weights_by_encoding
 from circlefuse.report.summary import census
 from circlefuse.rewrite import Target
-from circlefuse.targets import Profile, target_named
+from circlefuse.targets import Profile
 
 INSPECTION_VERSION = 1
 
 
 def inspect(model: ModelLike, *, target: str | Target | None = None) -> dict[str, Any]:
     """The facts about a model, in the format of schema/inspection.schema.json. Nothing is run."""
-    chosen = target_named(target) if isinstance(target, str) else target
+    chosen = None if target is None else target_of(target)
     loaded = load(model)
     entries = sorted({0, *(signature.subgraph for signature in loaded.signatures)})
     return {

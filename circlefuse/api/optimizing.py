@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import get_args
 
+from circlefuse.api.arguments import listed
 from circlefuse.api.converting import convert
 from circlefuse.api.files import ModelLike, load
 from circlefuse.api.result import Result
 from circlefuse.api.running import Runs
 from circlefuse.api.settings import Names, all_rules, settings_for
-from circlefuse.formats import finished
+from circlefuse.errors import UsageError
+from circlefuse.formats import default_format, finished
 from circlefuse.formats.files import StrPath
 from circlefuse.formats.origin_tables import has_own_table
-from circlefuse.ir import Model
+from circlefuse.ir import Format, Model
 from circlefuse.rewrite import Journal, Rule, Settings, Target, rewrite
 from circlefuse.rewrite.gates import REQUANTIZE
+from circlefuse.verify.reading_back import reads_back
 from circlefuse.verify.runtimes import Runtime
 from circlefuse.verify.samples import Samples
 
@@ -21,6 +25,7 @@ from circlefuse.verify.samples import Samples
 def optimize(
     model: ModelLike,
     *,
+    format: Format | None = None,
     precision: str | None = None,
     target: str | Target = "portable",
     requantize: bool = False,
@@ -40,30 +45,51 @@ def optimize(
 ) -> Result:
     """Rewrite a model until no rule applies, and check the result against it.
 
+    `format` is the one to be written: the model's own, unless the result has ops that only Circle has.
     A Keras file or a SavedModel folder is first converted to `precision`, float32 unless given.
     """
+    if format not in (None, *get_args(Format)):
+        raise UsageError(f"there is no format {format!r}; choose tflite or circle")
+    if max_rewrites is not None and max_rewrites < 0:
+        raise UsageError(f"the most rewrites must be 0 or more, not {max_rewrites}")
     settings = replace(
         settings_for(all_rules(rules), target, requantize, only, skip, enable),
         max_rewrites=max_rewrites,
         on_rewrite=progress and (lambda patch: progress(f"{patch.rule} on {patch.root.name}")),
     )
-    runs = Runs(verify, verify_each, tuple(runtimes), tune, max_memory, progress)
+    runs = Runs(verify, verify_each, listed(runtimes), tune, max_memory, progress)
     converted = convert(model, precision, inputs, verify)
     source, samples = (load(model), inputs) if converted is None else (converted.model, converted.samples)
     result = _optimize(source, settings, embed_origin, runs, samples)
+    result = _in_format(result, format or result.format, samples)
     return result if converted is None else converted.checked(result)
 
 
 def _optimize(source: Model, settings: Settings, embed_origin: bool, runs: Runs, samples: Samples | None) -> Result:
-    result, journal, verification, tuning = runs.rewrite(source, settings, samples)
+    model, journal, verification, tuning = runs.rewrite(source, settings, samples)
+    more = 0 if tuning else _more_with_requantize(model, journal, settings)
     if source.frozen is not None:
-        note = f"The model was left as it is, since {source.frozen}."
-        return Result(source, source, verification, (note,), settings.target.name, journal)
-    more = 0 if tuning else _more_with_requantize(result, journal, settings)
-    if not journal.changed and not (embed_origin and not has_own_table(source)):
-        return Result(source, source, verification, (), settings.target.name, journal, more, tuning)
-    result, notes = finished(result, embed_origin)
-    return Result(source, result, verification, tuple(notes), settings.target.name, journal, more, tuning)
+        model, notes = source, [f"The model was left as it is, since {source.frozen}."]
+    elif journal.changed:
+        model, notes = finished(model, embed_origin)
+    elif embed_origin and not has_own_table(source):
+        model, notes = finished(source.copy(), embed_origin)
+    else:
+        model, notes = source, []
+    target = settings.target.name
+    return Result(source, model, default_format(model), verification, tuple(notes), target, journal, more, tuning)
+
+
+def _in_format(result: Result, format: Format, samples: Samples | None) -> Result:
+    """Where the file will differ in more than its rewrites, say so, and run it as it will be written."""
+    is_rewritten = result.journal.changed
+    changes = [] if format == result.source.format else [f"The format changes from {result.source.format} to {format}."]
+    if not is_rewritten and result.model is not result.source:
+        changes.append("Origin tables were added.")
+    reference = result.model if is_rewritten else result.source
+    if changes and result.verification is not None and reads_back(result.model, format, reference, samples):
+        changes.append("Reading the file back gives identical outputs.")
+    return replace(result, format=format, notes=(*result.notes, *filter(None, [" ".join(changes)])))
 
 
 def _more_with_requantize(result: Model, journal: Journal, settings: Settings) -> int:

@@ -1,52 +1,50 @@
 """What `optimize` gives back."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from circlefuse.api.files import save
 from circlefuse.api.tuning import Tuning
 from circlefuse.formats import Pieces, size_of, write_model
 from circlefuse.formats.files import StrPath, format_of, write_file
-from circlefuse.ir import Model
+from circlefuse.ir import Format, Model
 from circlefuse.ir.trace import Trace
 from circlefuse.report.explorer import node_data
 from circlefuse.report.page import render_page
 from circlefuse.report.summary import summarize
 from circlefuse.rewrite import Journal
-from circlefuse.verify.outcome import Verification
+from circlefuse.verify.outcome import Verification, described
 
 
 @dataclass(frozen=True)
 class Result:
-    source: Model
-    model: Model
+    source: Model = field(repr=False)
+    model: Model = field(repr=False)
     """The optimized model; the source itself if there was nothing to gain."""
+    format: Format
+    """The one that the report gives the size in, and that `save` writes unless the extension asks for the other."""
     verification: Verification | None
     """None if it was turned off."""
     notes: tuple[str, ...]
     target: str
-    journal: Journal
-    more_with_requantize: int = 0
-    tuning: Tuning | None = None
+    journal: Journal = field(repr=False)
+    more_with_requantize: int = field(default=0, repr=False)
+    tuning: Tuning | None = field(default=None, repr=False)
 
     def report(self) -> dict[str, Any]:
         """The run as data, in the format of schema/report.schema.json."""
-        report = summarize(
-            self.source, self.model, self.journal, (size_of(_pieces_of(self.source)), size_of(self._pieces))
-        )
-        checked = self.verification
-        verification: dict[str, Any] = {"status": "skipped", "model": [], "rewrites": [], "delegates": []}
-        if checked is not None:
-            verification = {
-                "status": checked.status if self.journal.changed else "unchanged",
-                "model": [asdict(check) for check in checked.model],
-                "rewrites": [asdict(check) for check in checked.rewrites],
-                "delegates": [delegation.to_data() for delegation in checked.delegates],
-            }
-        extras = {"target": self.target, "more_with_requantize": self.more_with_requantize, "notes": list(self.notes)}
-        return report | extras | {"verification": verification, "tuning": self.tuning and self.tuning.to_data()}
+        sizes = size_of(_pieces_of(self.source, self.source.format)), size_of(self._pieces)
+        verification = described(self.verification)
+        if self.verification is not None and not self.journal.changed:
+            verification["status"] = "unchanged"
+        return summarize(self.source, self.model, self.journal, sizes) | {
+            "target": self.target,
+            "more_with_requantize": self.more_with_requantize,
+            "notes": list(self.notes),
+            "verification": verification,
+            "tuning": self.tuning and self.tuning.to_data(),
+        }
 
     def trace(self) -> dict[str, Any]:
         """Where each op came from, in the format of schema/trace.schema.json."""
@@ -62,16 +60,15 @@ class Result:
         return node_data(self.model)
 
     def save(self, path: StrPath) -> None:
-        """As `circlefuse.save(result.model, path)`, but the model is serialized once for this and the report."""
-        if format_of(path) in (None, self.model.format):
-            write_file(path, self._pieces)
-        else:
-            save(self.model, path)
+        """Replace the file at `path` atomically. Its extension picks the format."""
+        format = format_of(path) or self.format
+        write_file(path, self._pieces if format == self.format else _pieces_of(self.model, format))
 
     @cached_property
     def _pieces(self) -> Pieces:
-        return _pieces_of(self.model)
+        """Serialized once, for both the report and the file."""
+        return _pieces_of(self.model, self.format)
 
 
-def _pieces_of(model: Model) -> Pieces:
-    return write_model(model) if model.source is None else [model.source.blob]
+def _pieces_of(model: Model, format: Format) -> Pieces:
+    return [model.source.blob] if model.source is not None and model.format == format else write_model(model, format)

@@ -24,16 +24,20 @@ _TUNING_SECONDS = 0.7  # for each model of a comparison
 class Runs:
     """These options are those of `optimize`. One that would be ignored is an error."""
 
-    verify: bool
-    verify_each: bool
-    runtimes: Sequence[Runtime]
-    tune: bool
-    max_memory: int | None
-    progress: Callable[[str], None] | None
+    verify: bool = True
+    verify_each: bool = False
+    runtimes: Sequence[Runtime] = ()
+    tune: bool = False
+    max_memory: int | None = None
+    progress: Callable[[str], None] | None = None
 
     def __post_init__(self) -> None:
         if requested(self.runtimes) and not (self.verify or self.tune):
             raise UsageError(f"with --no-verify, nothing would run on {self.runtimes[0].name}")
+        if self.verify_each and not self.verify:
+            raise UsageError("give --verify-each or --no-verify, not both")
+        if not isinstance(self.max_memory, int | None):
+            raise UsageError(f"max_memory is a whole number of bytes, not {self.max_memory!r}")
         if self.max_memory is not None and not self.tune:
             raise UsageError("--max-memory needs --tune, which is what measures memory")
 

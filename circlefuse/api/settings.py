@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from circlefuse.api.arguments import listed, target_of
 from circlefuse.api.plugins import installed_rules, load_rules
 from circlefuse.formats.files import StrPath
 from circlefuse.ir import Op
@@ -10,22 +11,22 @@ from circlefuse.ops import Composite
 from circlefuse.rewrite import Pipeline, Rule, Settings, Target
 from circlefuse.rules import PIPELINE
 from circlefuse.rules.fusion.composites import inline_composites
-from circlefuse.targets import Profile, target_named
+from circlefuse.targets import Profile
 
 Names = Collection[str]
 
 
 def all_rules(rules: Iterable[Rule | StrPath] = ()) -> Pipeline:
     """The built-in rules, with those of installed packages and the given ones or their files."""
-    given = [rule for entry in rules for rule in ([entry] if isinstance(entry, Rule) else load_rules(entry))]
+    given = [rule for entry in listed(rules) for rule in ([entry] if isinstance(entry, Rule) else load_rules(entry))]
     return PIPELINE.with_rules([*given, *installed_rules()])
 
 
 def settings_for(
     pipeline: Pipeline, target: str | Target, requantize: bool, only: Names, skip: Names, enable: Names
 ) -> Settings:
-    only, skip, enable = ([names] if isinstance(names, str) else names for names in (only, skip, enable))
-    chosen = target_named(target) if isinstance(target, str) else target
+    only, skip, enable = listed(only), listed(skip), listed(enable)
+    chosen = target_of(target)
     if isinstance(chosen, Profile):
         skip = [*skip, *chosen.skipped.difference(only, enable)]
     if inline_composites.name in (*only, *enable):

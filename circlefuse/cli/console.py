@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -16,13 +17,15 @@ from circlefuse.report.terminal import plain, printable
 
 def show(items: Iterable[RenderableType]) -> None:
     console = Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 200)
-    for item in items:
-        # Lines stay whole for grep; only tables are fitted to the terminal.
-        console.print(item, soft_wrap=isinstance(item, str | Text))
+    with _printing():
+        for item in items:
+            # Lines stay whole for grep; only tables are fitted to the terminal.
+            console.print(item, soft_wrap=isinstance(item, str | Text))
 
 
 def show_json(data: object) -> None:
-    sys.stdout.write(as_json(data))
+    with _printing():
+        print(as_json(data), end="", flush=True)
 
 
 def as_json(data: object) -> str:
@@ -62,6 +65,17 @@ def complain(error: CirclefuseError) -> int:
     """Print an error as one line, and give its exit status."""
     print(f"circlefuse: {printable(str(error))}", file=sys.stderr)
     return 1 if isinstance(error, VerificationError) else 2
+
+
+@contextmanager
+def _printing() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # the reader has seen enough, and the argument parser exits quietly
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit fails on the same text again
+        raise CirclefuseError(f"cannot print the result: {(error.strerror or '').lower()}") from None
 
 
 def _finite(data: object) -> object:

@@ -18,11 +18,11 @@ def diff(
     as_json: options.Json = False,
 ) -> None:
     """Show what differs between two models, and the first layer where their values part."""
-    from circlefuse.api import diffing
+    from circlefuse import api
     from circlefuse.report.differences import render_differences
 
     with console.working("Comparing"):
-        differences = diffing.diff(first, second, values=values, tolerance=tolerance, inputs=inputs)
+        differences = api.diff(first, second, values=values, tolerance=tolerance, inputs=inputs)
     if as_json:
         console.show_json(differences)
     else:

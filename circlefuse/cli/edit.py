@@ -38,19 +38,19 @@ def edit(
     as_json: options.Json = False,
 ) -> None:
     """Change a model's inputs and outputs. Names and shapes are those of the source model."""
-    from circlefuse.api.editing import edit_interface
-    from circlefuse.api.files import save
-    from circlefuse.formats.files import require_writable
+    from circlefuse import api
+    from circlefuse.formats.files import format_of, require_writable
     from circlefuse.report.interface import render_edit
 
-    shapes = {name: _shape(text) for name, text in _pairs(input_shape, "--input-shape", "NAME=1,224,224,3").items()}
+    shapes = options.pairs(input_shape, "--input-shape", "NAME=1,224,224,3", split_last=True)
     require_writable(output)
     with console.working(f"Editing {model.name}"):
-        edited = edit_interface(
+        edited = api.edit_interface(
             model,
-            input_shapes=shapes,
+            format=format_of(output),
+            input_shapes={name: _shape(text) for name, text in shapes.items()},
             batch=batch,
-            rename=_pairs(rename, "--rename", "OLD=NEW"),
+            rename=options.pairs(rename, "--rename", "OLD=NEW", split_last=True),
             input_order=options.names(input_order),
             output_order=options.names(output_order),
             cut_inputs=options.names(cut_inputs),
@@ -63,22 +63,11 @@ def edit(
             verify=verify,
             inputs=inputs,
         )
-        save(edited.model, output)
+        edited.save(output)
     if as_json:
         console.show_json(edited.report())
     else:
         console.show(render_edit(edited.report()))
-
-
-def _pairs(values: _Many, option: str, form: str) -> dict[str, str]:
-    pairs: dict[str, str] = {}
-    for value in values or ():
-        name, separator, text = value.rpartition("=")
-        if not separator:
-            raise UsageError(f"{option} takes {form}, not {value!r}")
-        if pairs.setdefault(name, text) != text:
-            raise UsageError(f"{option} is given twice for {name!r}")
-    return pairs
 
 
 def _shape(text: str) -> list[int]:

@@ -1,5 +1,4 @@
 from circlefuse.cli import console, options
-from circlefuse.report.terminal import plain
 
 
 def explain(
@@ -14,6 +13,7 @@ def explain(
 ) -> None:
     """List each rewrite that nearly applies, why it does not, and the flag that would allow it."""
     from circlefuse import api
+    from circlefuse.report.declined import render_declined
 
     with console.working(f"Reading {model.name}"):
         declined = api.explain(
@@ -26,12 +26,7 @@ def explain(
             rules=rules or (),
         )
     if as_json:
-        console.show_json([entry._asdict() for entry in declined])
-        return
-    lines = [
-        plain(f"{entry.op}{f' (subgraph {entry.subgraph})' if entry.subgraph else ''}", "bold")
-        + plain(f": {entry.rule}: {entry.reason}", "not bold")
-        + plain(f" [{entry.flag}]" if entry.flag else "", "not bold green")
-        for entry in declined
-    ]
-    console.show(lines or ["No rewrite was declined."])
+        entries = [entry._asdict() for entry in declined]
+        console.show_json({"format": "circlefuse-explanation", "version": 1, "declined": entries})
+    else:
+        console.show(render_declined(declined))

@@ -7,14 +7,16 @@ from circlefuse.cli import console, options
 
 def inspect(
     model: options.ModelPath,
-    target: Annotated[str | None, typer.Option("--target", help="List the ops that this runtime cannot take.")] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="NAME", help="List the ops that this runtime cannot take.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Show a model's interface, ops, weights, arithmetic, memory and metadata."""
-    from circlefuse.api import inspecting
+    from circlefuse import api
     from circlefuse.report.inspection import render_inspection
 
-    facts = inspecting.inspect(model, target=target)
+    facts = api.inspect(model, target=target)
     if as_json:
         console.show_json(facts)
     else:

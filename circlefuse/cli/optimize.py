@@ -11,11 +11,11 @@ _OUTPUT = "Output"
 _Models = Annotated[
     list[Path],
     typer.Argument(
-        metavar="MODEL...", help="TFLite, Circle or Keras files, SavedModels, or folders of them.", readable=False
+        metavar="MODEL", help="TFLite, Circle or Keras files, SavedModels, or folders of them.", readable=False
     ),
 ]
 _Output = Annotated[
-    str, typer.Option("--output", "-o", metavar="PATH", help="A file, whose extension picks the format, or a folder.")
+    str, typer.Option("--output", "-o", metavar="PATH", help="A file, whose extension picks the format, or a folder/.")
 ]
 _Precision = Annotated[
     str | None,
@@ -30,7 +30,8 @@ _Trace = Annotated[
     Path | None, typer.Option(metavar="FILE.json", help="Also write each op's origin.", rich_help_panel=_OUTPUT)
 ]
 _NodeData = Annotated[
-    Path | None, typer.Option(metavar="FILE.json", help="Also write them for Model Explorer.", rich_help_panel=_OUTPUT)
+    Path | None,
+    typer.Option(metavar="FILE.json", help="Also write the origins for Model Explorer.", rich_help_panel=_OUTPUT),
 ]
 _EmbedOrigin = Annotated[
     bool, typer.Option("--embed-origin", help="Keep the origins in the model.", rich_help_panel=_OUTPUT)
@@ -83,9 +84,10 @@ def optimize(
         "tune": tune,
         "max_memory": runtime_options.byte_count(max_memory),
     }
-    views = {path: "html" if path.suffix.lower() in (".html", ".htm") else "report" for path in reports or ()}
-    views |= {path: view for path, view in ((trace, "trace"), (node_data, "node_data")) if path}
-    _require_apart(views, [*models, Path(output)])
+    asked = [(path, "html" if path.suffix.lower() in (".html", ".htm") else "report") for path in reports or ()]
+    asked += [(path, view) for path, view in ((trace, "trace"), (node_data, "node_data")) if path]
+    _require_apart([path for path, _ in asked], [*models, Path(output), *(rules or ()), *filter(None, [inputs])])
+    views = dict(asked)
     first = models[0]
     if len(models) > 1 or (first.is_dir() and not is_framework_model(first)) or output.endswith(("/", os.sep)):
         _optimize_many(models, Path(output), jobs, views, settings)
@@ -93,26 +95,28 @@ def optimize(
         _optimize_one(first, Path(output), views, settings)
 
 
-def _require_apart(views: dict[Path, str], models: list[Path]) -> None:
-    for path in views:
-        if any(os.path.realpath(path) == os.path.realpath(model) for model in models):
-            raise UsageError(f"{path} is a model, and would be overwritten by a report")
+def _require_apart(reports: list[Path], others: list[Path]) -> None:
+    taken = set(map(os.path.realpath, others))
+    for path in reports:
+        if os.path.realpath(path) in taken:
+            raise UsageError(f"{path} is named twice, and would be overwritten by a report")
+        taken.add(os.path.realpath(path))
 
 
 def _optimize_one(model: Path, output: Path, views: dict[Path, str], settings: dict[str, Any]) -> None:
     from circlefuse import api
-    from circlefuse.formats.files import require_writable
+    from circlefuse.formats.files import format_of, require_writable
     from circlefuse.report.text import render_report
 
     for path in (output, *views):
         require_writable(path)
     with console.working(f"Optimizing {model.name}") as progress:
-        result = api.optimize(model, progress=progress, **settings)
+        result = api.optimize(model, format=format_of(output), progress=progress, **settings)
         report = result.report()
-        contents = {path: getattr(result, view)() for path, view in views.items()}
-        result.save(output)
-    for path, content in contents.items():
-        console.write_text(path, content if isinstance(content, str) else console.as_json(content))
+        for path, view in views.items():
+            content = getattr(result, view)()
+            console.write_text(path, content if isinstance(content, str) else console.as_json(content))
+        result.save(output)  # last, so that after any error the destination is as it was
     console.show(render_report(report))
 
 
@@ -120,18 +124,22 @@ def _optimize_many(
     models: list[Path], folder: Path, jobs: int | None, views: dict[Path, str], settings: dict[str, Any]
 ) -> None:
     from circlefuse import api
+    from circlefuse.formats.files import require_writable
     from circlefuse.report.batch import render_batch
 
     if set(views.values()) - {"report"}:
         raise UsageError("a trace, node data or an HTML report is for one model; for many there is --report FILE.json")
+    for path in views:
+        if not path.parent.resolve().is_relative_to(folder.resolve()):  # that one is yet to be made
+            require_writable(path)
     with console.counting("Optimizing") as progress:
         outcomes = api.optimize_many(models, folder, jobs=jobs, progress=progress, **settings)
     entries = [
         {"source": str(o.source), "output": str(o.output), "report": o.report, "error": o.error and str(o.error)}
         for o in outcomes
     ]
-    for path in views:
-        console.write_text(path, console.as_json({"format": "circlefuse-batch", "version": 1, "models": entries}))
     console.show(render_batch(entries))
     statuses = [console.complain(outcome.error) for outcome in outcomes if outcome.error]
+    for path in views:
+        console.write_text(path, console.as_json({"format": "circlefuse-batch", "version": 1, "models": entries}))
     raise typer.Exit(min(statuses, default=0))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from circlefuse.cli.options import pairs
 from circlefuse.errors import UsageError
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ def runtimes(
         ("--accelerator", accelerators.Accelerator, accelerator, accelerator_options),
     ):
         if name is not None:
-            chosen.append(kind(name, _pairs(f"{flag}-option", options or [])))
+            chosen.append(kind(name, pairs(options, f"{flag}-option", "KEY=VALUE")))
         elif options:
             raise UsageError(f"{flag}-option needs {flag}")
     return chosen
@@ -70,12 +71,3 @@ def byte_count(size: str | None) -> int | None:
     if parts is None:
         raise UsageError(f"--max-memory takes a size such as 400000, 384K or 1.5M, not {size!r}")
     return int(float(parts[1]) * _UNITS[parts[2]])
-
-
-def _pairs(flag: str, options: list[str]) -> dict[str, str]:
-    pairs = {}
-    for option in options:
-        key, equals, pairs[key] = option.partition("=")
-        if not (key and equals):
-            raise UsageError(f"{flag} takes KEY=VALUE, not {option!r}")
-    return pairs

@@ -9,9 +9,15 @@ _OP = "INDEX, SUBGRAPH:INDEX, or a name or part of one."
 
 
 def trace(
-    file: Annotated[Path, typer.Argument(help="A dump from --trace, or a model with origin tables.", readable=False)],
-    op: Annotated[str | None, typer.Option("--op", help=f"What made this op of the result? {_OP}")] = None,
-    source: Annotated[str | None, typer.Option("--source", help=f"Where did this source op go? {_OP}")] = None,
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A dump from --trace, or a model with origin tables.", readable=False)
+    ],
+    op: Annotated[
+        str | None, typer.Option("--op", metavar="OP", help=f"What made this op of the result? {_OP}")
+    ] = None,
+    source: Annotated[
+        str | None, typer.Option("--source", metavar="OP", help=f"Where did this source op go? {_OP}")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Show which source ops and rules made each op, and what was eliminated."""

@@ -1,4 +1,3 @@
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +13,9 @@ def verify(
     result: Annotated[Path, typer.Argument(metavar="B", help="The model to check.", readable=False)],
     requantize: options.Requantize = False,
     inputs: options.Inputs = None,
-    target: Annotated[str, typer.Option(help="Also compare on this target's own runtime.")] = "portable",
+    target: Annotated[
+        str, typer.Option(metavar="NAME", help="Also compare on this target's own runtime.")
+    ] = "portable",
     delegate: runtime_options.Delegate = None,
     delegate_option: runtime_options.DelegateOptions = None,
     accelerator: runtime_options.Accelerator = None,
@@ -30,7 +31,7 @@ def verify(
         verification = api.compare(
             source, result, inputs=inputs, requantize=requantize, target=target, runtimes=runtimes
         )
-    data = {"status": verification.status, **asdict(verification)}
+    data = {"format": "circlefuse-verification", "version": 1, **verification.to_data()}
     if as_json:
         console.show_json(data)
     else:

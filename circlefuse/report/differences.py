@@ -16,7 +16,7 @@ _CONTEXT = 3  # layers shown on each side of the first that parts
 
 
 def render_differences(differences: _Data, every_layer: bool) -> Iterator[RenderableType]:
-    yield before_and_after(differences["a"], differences["b"])
+    yield before_and_after(differences["a"], differences["b"], "AB")
     yield ""
     if changes := differences["interface"]:
         rows = table("", "A", "B")

@@ -20,7 +20,7 @@ def render_edit(report: _Data) -> Iterator[RenderableType]:
         f"{before['compute_ops']:,} → {after['compute_ops']:,} ops, {before['bytes']:,} → {after['bytes']:,} bytes"
     )
     yield from (plain(note, "yellow") for note in report["notes"])
-    yield from render_verification({"rewrites": [], **report["verification"]})
+    yield from render_verification(report["verification"])
 
 
 def render_interface(outline: _Data) -> Table:

@@ -21,27 +21,31 @@ def render_report(report: _Data) -> Iterator[RenderableType]:
     yield ""
     if rules := Counter(rewrite["rule"] for rewrite in report["rewrites"]):
         yield plain("Applied " + ", ".join(f"{rule} ×{count}" for rule, count in rules.most_common()))
-    if more := report["more_with_requantize"]:
-        yield plain(f"--requantize would allow about {more} more {'rewrite' if more == 1 else 'rewrites'}.")
+    yield from map(plain, hints(report))
     yield from (plain(note, "yellow") for note in report["notes"])
     yield from render_verification(report["verification"])
-    if tuning := report.get("tuning"):
+    if tuning := report["tuning"]:
         yield ""
         yield from render_tuning(tuning)
+
+
+def hints(report: _Data) -> Iterator[str]:
+    if more := report["more_with_requantize"]:
+        yield f"--requantize would allow about {more} more {'rewrite' if more == 1 else 'rewrites'}."
 
 
 def render_verification(verification: _Data) -> Iterator[RenderableType]:
     if verification["status"] == "skipped":
         yield plain("Not verified: verification is off.", "yellow")
     elif verification["status"] == "unchanged":
-        yield plain("Nothing to gain: the model is unchanged.")
+        yield plain("Nothing to gain: no op was rewritten.")
     for check in verification["model"]:
         where = f" on {check['runtime']}" if check["runtime"] else ""
         yield plain(
             f"{_WORDS[check['status']]}: {check['subject']}{where}: {check['detail']}", _STYLES[check["status"]]
         )
     yield from _single_rewrites(verification["rewrites"])
-    for delegation in verification.get("delegates", ()):
+    for delegation in verification["delegates"]:
         yield ""
         yield from render_delegation(delegation)
 
@@ -56,8 +60,8 @@ def _single_rewrites(checks: Sequence[_Data]) -> Iterator[RenderableType]:
             yield plain(f"{_WORDS[check['status']]}: {check['subject']}: {check['detail']}", _STYLES[check["status"]])
 
 
-def before_and_after(before: _Data, after: _Data) -> Table:
-    rows = table("", "before", "after", "change", numeric=3)
+def before_and_after(before: _Data, after: _Data, headers: Sequence[str] = ("before", "after")) -> Table:
+    rows = table("", *headers, "change", numeric=3)
 
     def add(label: str, old: int, new: int, style: str = "") -> None:
         rows.add_row(plain(label), f"{old:,}", f"{new:,}", f"{new - old:+,}" if new != old else "", style=style)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from circlefuse.formats.declarations import declared_type
 from circlefuse.ir import Array, Model, Tensor
 from circlefuse.verify import probes, tolerance
 from circlefuse.verify.outcome import Check
@@ -135,10 +136,9 @@ def interface_changes(source: Model, result: Model) -> Iterator[str]:
 
 def _interface(model: Model) -> dict[str, tuple[str, object]]:
     def described(tensor: Tensor) -> tuple[str, object]:
-        wire, type = tensor.wire or {}, tensor.type
-        declared = type.with_shape(wire.get("shape_signature") or wire.get("shape", ())) if wire else type
+        type = declared_type(tensor)
         grid = f" at scale {type.quant.scale:.6g}, zero point {type.quant.zero_point}" if type.quant else ""
-        return f"{tensor.name!r} {declared}{grid}", type.quant
+        return f"{tensor.name!r} {type}{grid}", type.quant
 
     main = model.graphs[0]
     ports = {f"input {i}": tensor for i, tensor in enumerate(main.inputs)}

@@ -1,6 +1,6 @@
 """What was checked, and what it showed."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal, TypeAlias
 
 from circlefuse.verify.placement import Placement
@@ -52,3 +52,16 @@ class Verification:
             return "failed"
         every_rewrite = self.rewrites and all(check.status == "passed" for check in self.rewrites)
         return "passed" if every_rewrite or any(check.status == "passed" for check in self.model) else "inconclusive"
+
+    def to_data(self) -> dict[str, Any]:
+        return {
+            "status": self.status,
+            "model": [asdict(check) for check in self.model],
+            "rewrites": [asdict(check) for check in self.rewrites],
+            "delegates": [delegation.to_data() for delegation in self.delegates],
+        }
+
+
+def described(verification: Verification | None) -> dict[str, Any]:
+    """As every report has it. None stands for a verification that was turned off."""
+    return Verification().to_data() | {"status": "skipped"} if verification is None else verification.to_data()

@@ -67,6 +67,11 @@ class InterpreterSession:
         self.interpreter = Interpreter(path, experimental_op_resolver_type=kind, num_threads=1, **options)
         self._inputs: list[tuple[int, Array]] = []
 
+    @property
+    def _native(self) -> Any:
+        """The public wrapper fails on odd names and types. It also refuses to run while this is held elsewhere."""
+        return self.interpreter._interpreter
+
     def run(self, call: Call) -> "list[Array]":
         interpreter = self.interpreter
         if call.signature is not None:
@@ -74,7 +79,7 @@ class InterpreterSession:
             return [outputs[name] for name in sorted(outputs)]
         self._allocate(call)
         self.repeat()
-        return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
+        return [interpreter.get_tensor(index) for index in self._native.OutputIndices().tolist()]
 
     def repeat(self) -> None:
         for index, value in self._inputs:  # a run may overwrite its inputs
@@ -83,8 +88,7 @@ class InterpreterSession:
 
     def placement(self, call: Call) -> Placement:
         self._allocate(call)  # default delegates are applied only now
-        native = self.interpreter._interpreter  # the public wrapper fails on tensors that numpy has no type for
-        nodes = []
+        native, nodes = self._native, []
         for index in range(native.NumNodes()):
             kind, outputs = native.NodeName(index), native.NodeOutputs(index).tolist()
             name = (native.TensorName(outputs[0], 0) if outputs else "") or kind
@@ -92,12 +96,11 @@ class InterpreterSession:
         return placement_of_nodes(nodes, [index for index, _ in self._inputs])
 
     def _allocate(self, call: Call) -> None:
-        inputs = list(zip(self.interpreter.get_input_details(), call.inputs.values(), strict=True))
-        for detail, value in inputs:
-            if tuple(detail["shape"]) != value.shape:
-                self.interpreter.resize_tensor_input(detail["index"], value.shape)
+        self._inputs = list(zip(self._native.InputIndices().tolist(), call.inputs.values(), strict=True))
+        for index, value in self._inputs:
+            if tuple(self._native.TensorSize(index, 0)) != value.shape:
+                self.interpreter.resize_tensor_input(index, value.shape)
         self.interpreter.allocate_tensors()
-        self._inputs = [(detail["index"], value) for detail, value in inputs]
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,7 @@ def test_only_runs_one_rule(cli, tmp_path):
 
 def test_explain_names_the_flag(cli):
     assert "[--requantize]" in cli("explain", ROOT / "testdata" / "convnet_int8.tflite").stdout
-    entries = json.loads(cli("explain", ROOT / "testdata" / "resnet.tflite", "--json").stdout)
+    entries = json.loads(cli("explain", ROOT / "testdata" / "resnet.tflite", "--json").stdout)["declined"]
     assert "--enable fuse_residual_conv" in {entry["flag"] for entry in entries}
 
 

@@ -48,9 +48,7 @@ def test_any_file_name_is_verified_and_written(model, name):
     assert path.read_bytes() == expected
 
 
-@pytest.mark.parametrize(
-    "name", [b"", pytest.param(b"\xff\xfe", marks=pytest.mark.xfail(strict=True)), b"\x1b[2J[bold]\n"]
-)
+@pytest.mark.parametrize("name", [b"", b"\xff\xfe", b"\x1b[2J[bold]\n"])
 def test_any_tensor_name_is_kept_and_stays_text(cli, tmp_path, name):
     source = b.small_model()
     for entry in source.subgraphs[0].tensors:

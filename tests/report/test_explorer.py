@@ -38,9 +38,11 @@ def test_an_index_that_is_a_tensors_name_is_not_used_as_a_key():
     assert results[first.name]["value"].startswith("#0 CONV_2D")
 
 
+@pytest.mark.needs("ai_edge_model_explorer_adapter")
 @pytest.mark.parametrize("name", ["convnet_float16", "stateful"])
 def test_the_keys_are_model_explorers_own(name, tmp_path):
-    adapter = pytest.importorskip("ai_edge_model_explorer_adapter")  # at 480 MB, it is in no extra
+    import ai_edge_model_explorer_adapter as adapter
+
     model = optimized(name)
     model.graphs[-1].name = ""
     model.signatures = model.signatures if len(model.graphs) > 1 else []

@@ -57,7 +57,9 @@ class TestIntelPlugin:
         assert measured["placement"] == {"delegated": 7, "partitions": 1, "fallbacks": []}
 
 
-@pytest.mark.skipif("VK_ICD_FILENAMES" not in os.environ, reason="no Vulkan driver is named")
+@pytest.mark.skipif(
+    not {"VK_ICD_FILENAMES", "CIRCLEFUSE_TEST_ALL"} & os.environ.keys(), reason="no Vulkan driver is named"
+)
 @pytest.mark.parametrize("precision", ["float16", "float32"])
 def test_the_gpu(precision):
     y = Mul(conv(tensor(1, 8, 8, 4)), randn(4))

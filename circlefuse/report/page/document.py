@@ -13,6 +13,7 @@ from typing import Any
 from circlefuse.ir import Model, Op
 from circlefuse.report.page.graphs import draw
 from circlefuse.report.terminal import printable
+from circlefuse.report.text import hints
 from circlefuse.rewrite import Journal
 
 _Data = Mapping[str, Any]
@@ -40,7 +41,7 @@ def render_page(source: Model, result: Model, journal: Journal, report: _Data, t
         title=_text(title or "Optimization report"),
         target=_text(report["target"]),
         headline="".join(_headline(report)),
-        notes="".join(_tag("p", note, role="note") for note in _notes(report)),
+        notes="".join(_tag("p", note, role="note") for note in (*report["notes"], *hints(report))),
         counts=_counts(report["before"], report["after"]),
         verification="".join(_verification(report["verification"])),
         measurements="".join(_measurements(report)),
@@ -63,12 +64,6 @@ def _headline(report: _Data) -> Iterator[str]:
     if status == "passed" and any(check["status"] != "passed" for check in report["verification"]["model"]):
         status = "partly"
     yield _tag("div", _tag("dt", "Outputs"), _tag("dd", _VERDICTS[status], class_=status))
-
-
-def _notes(report: _Data) -> Iterator[str]:
-    yield from report["notes"]
-    if more := report["more_with_requantize"]:
-        yield f"--requantize would allow up to {more} more {'rewrite' if more == 1 else 'rewrites'}."
 
 
 def _counts(before: _Data, after: _Data) -> str:
@@ -101,7 +96,7 @@ def _verification(verification: _Data) -> Iterator[str]:
 
 
 def _measurements(report: _Data) -> Iterator[str]:
-    for delegation in report["verification"].get("delegates", ()):
+    for delegation in report["verification"]["delegates"]:
         sides = delegation["before"], delegation["after"]
         rows = [
             _row("delegated ops", *(f"{side['delegated']:,}" for side in sides)),
@@ -111,7 +106,7 @@ def _measurements(report: _Data) -> Iterator[str]:
         yield _tag(
             "section", _tag("h2", f"On {delegation['runtime']}"), _table(("", "Before", "After"), rows, "numbers")
         )
-    if tuning := report.get("tuning"):
+    if tuning := report["tuning"]:
         attempts = [(f"{', '.join(a['rules'])} ({a['mode']})", a) for a in tuning["attempts"]]
         rows = [
             _row(label, "yes" if a["kept"] else "no", a["reason"], f"{a['ratio']['value']:.3f}" if a["ratio"] else "")

@@ -1,0 +1,27 @@
+"""Checking a file that is not the one that verification ran: it is in the other format, or has new metadata."""
+
+from circlefuse.errors import VerificationError
+from circlefuse.formats import read_model, write_model
+from circlefuse.formats.files import open_source
+from circlefuse.ir import Format, Model
+from circlefuse.verify.models import Baseline
+from circlefuse.verify.outcome import Verification
+from circlefuse.verify.runtimes import BUILTIN
+from circlefuse.verify.samples import Samples
+from circlefuse.verify.tolerance import Tolerance
+from circlefuse.verify.worker import Worker
+
+_IDENTICAL = Tolerance(0)
+
+
+def reads_back(model: Model, format: Format, reference: Model, samples: Samples | None) -> bool:
+    """Whether `model`, written and read again, is seen to compute what `reference` does. Raises if it differs."""
+    with Worker() as worker:
+        written = read_model(open_source(worker.stage(f"written.{format}", write_model(model, format))))
+        baseline = Baseline(reference, worker, [BUILTIN], samples)
+        verification = Verification(tuple(baseline.compare(written, _IDENTICAL)))
+        failure = verification.failure
+        # A model that differs from itself on a second run shows nothing.
+        if failure and not Verification(tuple(baseline.compare(reference, _IDENTICAL))).failure:
+            raise VerificationError(f"written as {format}, the model is wrong: {failure.detail}. Nothing was written")
+    return verification.status == "passed"
