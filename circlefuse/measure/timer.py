@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from circlefuse.ir import Model
 from circlefuse.measure.measurement import LOADS, Latency, Measurement
-from circlefuse.measure.memory import peak_activation_bytes
+from circlefuse.report.inventory import peak_memory
 from circlefuse.verify import probes
 from circlefuse.verify.micro import Micro
 from circlefuse.verify.runnable import stage
@@ -43,12 +43,17 @@ class Timer:
         jobs = [(path, self._call(model, path, worker)) for model, path in zip(models, paths, strict=True)]
         return [
             Measurement(
-                worker.call(runtime.arena_bytes, path) if isinstance(runtime, Micro) else peak_activation_bytes(model),
+                self._memory(model, path, worker),
                 latency,
                 placement=worker.call(runtime.place, path, call),
             )
             for model, (path, call), latency in zip(models, jobs, self._latencies(jobs, worker), strict=True)
         ]
+
+    def _memory(self, model: Model, path: str, worker: Worker) -> int:
+        if isinstance(self.runtime, Micro):
+            return worker.call(self.runtime.arena_bytes, path)
+        return peak_memory(model.graphs[0])[0]
 
     def _call(self, model: Model, path: str, worker: Worker) -> Call:
         """A call that the model is seen to take."""

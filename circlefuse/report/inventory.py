@@ -28,7 +28,7 @@ def cost_of(graph: Graph) -> dict[str, Any]:
     ops = list(_unfolded(graph))
     counted = [op for op in ops if isinstance(op, Linear | BatchMatMul) and _is_ranked(op)]
     uncounted = {op.kind for op in set(ops).difference(counted) if _hides_arithmetic(op.kind)}
-    peak, at = _peak_memory(graph)
+    peak, at = peak_memory(graph)
     tensors = [*graph.inputs, *(tensor for op in ops for tensor in op.outputs)]
     return {
         "multiply_accumulates": sum(op.multiply_accumulates for op in counted),
@@ -58,7 +58,7 @@ def _hides_arithmetic(kind: str) -> bool:
     return kind == "IF" or (kind != "CALL_ONCE" and any(part in kind for part in _HIDES_ARITHMETIC))
 
 
-def _peak_memory(graph: Graph) -> tuple[int, Op | None]:
+def peak_memory(graph: Graph) -> tuple[int, Op | None]:
     """The most bytes of computed tensors that are alive at once, in the file's order and with nothing in place."""
     ops = [op for op in graph.nodes() if not isinstance(op, Decode)]
     last_needed = {tensor: op for op in ops for tensor in (*op.input_tensors, *op.outputs)}

@@ -9,8 +9,8 @@ from circlefuse import UsageError, bench, optimize, save
 from circlefuse.ir import Opaque
 from circlefuse.measure import Latency
 from circlefuse.measure.measurement import LOADS
-from circlefuse.measure.memory import peak_activation_bytes
 from circlefuse.ops import Add, Conv2D, HardSwish, Tanh
+from circlefuse.report.inventory import peak_memory
 from circlefuse.testing import model_of, randn, tensor
 from circlefuse.verify.placement import Node, placement_of_nodes
 
@@ -80,8 +80,8 @@ def test_the_arena_grows_with_the_activations():
 
 def test_peak_activations_count_what_a_shortcut_keeps_alive():
     x = tensor(1, 8, 8, 4)
-    assert peak_activation_bytes(model_of(conv(conv(x)))) == 2 * 1024
-    assert peak_activation_bytes(model_of(Add(conv(conv(x)), x))) == 3 * 1024
+    assert peak_memory(model_of(conv(conv(x))).graphs[0])[0] == 2 * 1024
+    assert peak_memory(model_of(Add(conv(conv(x)), x)).graphs[0])[0] == 3 * 1024
 
 
 def test_the_model_that_does_not_run_is_named():
