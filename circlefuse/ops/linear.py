@@ -55,8 +55,9 @@ class Convolution(Linear, Windowed):
         return self.slide(self.kernel, self.dilation)
 
     def infer(self) -> TensorType:
-        shape = self.output_shape(self.out_channels)
-        if self.groups < 1 or self.out_channels % self.groups:
+        channels, groups = self.out_channels, self.groups
+        shape = self.output_shape(channels)
+        if groups < 1 or channels % groups:
             raise ValueError("the filter does not fit the input's channels")
         _check_bias(self)
         return TensorType(shape, self.x.type.dtype)

@@ -13,7 +13,7 @@ from circlefuse.rules.layout.weights import sums_exactly
 _LONGEST_CHAIN = 2  # one slice for the rows and one for the columns
 
 
-@rule
+@rule(needs=StridedSlice)
 def fuse_space_to_depth(conv: Conv2D, m: Match) -> Value:
     """W∗concat(x[0::2, 0::2], x[1::2, 0::2], …)  ⇒  W′∗x, with stride 2
 

@@ -19,7 +19,7 @@ def pool_before_conv(pool: AveragePool2D | Mean, m: Match) -> Value:
     return conv.with_inputs([pool.with_inputs([conv.x, *pool.inputs[1:]]), *conv.inputs[1:]])
 
 
-@rule(activation=True)
+@rule(activation=True, needs=Resize)
 def conv_before_resize(conv: Conv2D, m: Match) -> Value:
     """W₁ₓ₁∗resize(x) + b  ⇒  resize(W₁ₓ₁∗x + b)
 
