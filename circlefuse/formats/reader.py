@@ -12,7 +12,7 @@ from circlefuse.formats.dialect import CIRCLE, Dialect
 from circlefuse.formats.options import typed_op
 from circlefuse.formats.origin_tables import adopt_origins
 from circlefuse.formats.tail import read_tail
-from circlefuse.formats.tensors import COMPANION_FIELDS, details_of, read_tensor, require_whole
+from circlefuse.formats.tensors import COMPANION_FIELDS, details_of, doubt_scalars, read_tensor, require_whole
 from circlefuse.formats.wire import Outside, Union
 from circlefuse.ir import (
     FLOAT32,
@@ -153,6 +153,7 @@ class _Reader:
         ]
         self._used_blobs.update([tensor.blob for tensor in tensors])
         self._require_rank(tensors)
+        doubt_scalars([_at(tensors, i, "tensor") for i in input_indices], tensors)
         output_indices = wire.pop("outputs", ())
         ports = {*input_indices, *output_indices}
         ops = [self._read_op(o, tensors, ports, index, i, i in ordered) for i, o in enumerate(operators)]

@@ -1,5 +1,6 @@
 """Between a file's Tensor tables and the IR's tensors."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 
 from circlefuse.errors import ModelError
@@ -53,7 +54,8 @@ def tensor_table(tensor: Tensor) -> Wire:
 
 
 def _read_type(wire: Wire, signature: tuple[int, ...] | None) -> TensorType:
-    type = _plain_type(signature or wire.get("shape", ()), wire.get("type", "FLOAT32"))
+    shape = wire.get("shape", ())
+    type = _plain_type(_reconciled(shape, signature) if signature else shape, wire.get("type", "FLOAT32"))
     if type is None:
         raise ModelError(f"the file is damaged: tensor {wire.get('name', '')!r} has a negative dimension")
     quantization = wire.get("quantization")
@@ -64,6 +66,22 @@ def _read_type(wire: Wire, signature: tuple[int, ...] | None) -> TensorType:
         zero_points = zero_points[:1] * len(scales)
     axis = quantization.get("quantized_dimension", 0) if len(scales) > 1 else 0
     return type.with_quant(Quantization(scales, zero_points, axis))
+
+
+@lru_cache(maxsize=1024)
+def _reconciled(shape: Shape, signature: Shape) -> Shape:
+    """Runtimes go by the shape, so a signature cannot fix a size that the shape, perhaps edited, gives otherwise."""
+    if len(shape) != len(signature):
+        return (DYNAMIC,) * len(shape) if shape else signature
+    return tuple(min(said, DYNAMIC) if size != said else said for size, said in zip(shape, signature, strict=True))
+
+
+def doubt_scalars(inputs: Iterable[Tensor], tensors: Iterable[Tensor]) -> None:
+    """From a converter that writes `has_rank`, an input with no shape and without it is of any rank."""
+    shapeless = [t for t in inputs if not t.type.shape and not (t.wire or {}).get("has_rank")]
+    if shapeless and any((tensor.wire or {}).get("has_rank") for tensor in tensors):
+        for tensor in shapeless:
+            tensor.type = tensor.type._replace(ranked=False)
 
 
 @lru_cache(maxsize=1024)  # a model has many tensors and few types

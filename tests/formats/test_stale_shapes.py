@@ -25,3 +25,18 @@ def test_an_op_without_a_record_does_not_bring_a_stale_shape_back(fields):
 
 def test_shapes_that_agree_are_believed():
     assert shapes_after("TANH", "L2_POOL_2D", "SPACE_TO_DEPTH", given=(1, 4, 4, 4)) == [(1, 4, 4, 4)] * 3
+
+
+def input_type(**fields):
+    model = b.small_model()
+    model.subgraphs[0].tensors[0] = b.tensor("x", **fields)
+    model.subgraphs[0].tensors[1].hasRank = True
+    return str(circlefuse.load(b.pack(model)).graphs[0].inputs[0].type)
+
+
+def test_a_signature_does_not_overrule_an_edited_shape():
+    assert input_type(shape=[1, 7, 4], shapeSignature=[-1, 6, 4]) == "float32[?,?,4]"
+
+
+def test_an_input_of_unknown_rank_is_not_taken_for_a_scalar():
+    assert (input_type(shape=[]), input_type(shape=[], hasRank=True)) == ("float32[*]", "float32[]")
