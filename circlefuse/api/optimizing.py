@@ -10,7 +10,7 @@ from circlefuse.api.files import ModelLike, load
 from circlefuse.api.result import Result
 from circlefuse.api.running import Runs
 from circlefuse.api.settings import Names, all_rules, settings_for
-from circlefuse.errors import UsageError
+from circlefuse.errors import ConversionError, UsageError
 from circlefuse.formats import default_format, finished
 from circlefuse.formats.files import StrPath
 from circlefuse.formats.origin_tables import has_own_table
@@ -82,6 +82,10 @@ def _optimize(source: Model, settings: Settings, embed_origin: bool, runs: Runs,
 
 def _in_format(result: Result, format: Format, samples: Samples | None) -> Result:
     """Where the file will differ in more than its rewrites, say so, and run it as it will be written."""
+    if format == result.source.format != result.format:
+        raise ConversionError(
+            f"for the {result.target} target the result has ops that only Circle has; write it to a .circle file"
+        )
     is_rewritten = result.journal.changed
     changes = [] if format == result.source.format else [f"The format changes from {result.source.format} to {format}."]
     if not is_rewritten and result.model is not result.source:

@@ -19,8 +19,8 @@ def show(items: Iterable[RenderableType]) -> None:
     console = Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 200)
     with _printing():
         for item in items:
-            # Lines stay whole for grep; only tables are fitted to the terminal.
-            console.print(item, soft_wrap=isinstance(item, str | Text))
+            # In a pipe, lines stay whole for grep. On a terminal they break between words.
+            console.print(item, soft_wrap=isinstance(item, str | Text) and not sys.stdout.isatty())
 
 
 def show_json(data: object) -> None:

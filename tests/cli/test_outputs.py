@@ -1,17 +1,21 @@
 """What is written is what was checked and reported."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import circlefuse
+from circlefuse.cli import console
 from circlefuse.formats import write_model
-from circlefuse.ops import Abs, Relu, Tanh
+from circlefuse.ir import Const
+from circlefuse.ops import Abs, Add, Mean, Mul, Relu, Rsqrt, Tanh
 from circlefuse.targets import TARGETS
-from circlefuse.testing import model_of, tensor
+from circlefuse.testing import model_of, randn, tensor
 from circlefuse.verify import reading_back
 from tests.edit.support import validate
 
@@ -23,6 +27,31 @@ def test_the_other_format_is_run_and_its_size_reported(cli, testdata, tmp_path, 
     shown = cli("optimize", testdata / f"{name}.tflite", "-o", "m.circle", "--report", "r.json").stdout
     assert "from tflite to circle. Reading the file back gives identical outputs" in shown
     assert json.loads((tmp_path / "r.json").read_text())["after"]["bytes"] == (tmp_path / "m.circle").stat().st_size
+
+
+def test_ops_that_only_circle_has_never_go_into_a_tflite_file(tmp_path):
+    x = tensor(1, 4, 8)
+    variance = Mean(Mul(x, x), Const(np.array([-1], np.int32)), keep_dims=True)
+    model = model_of(Mul(Mul(x, Rsqrt(Add(variance, Const(np.float32(1e-6))))), randn(8)))
+    with pytest.raises(circlefuse.ConversionError, match=r"write it to a \.circle file"):
+        circlefuse.optimize(model, target="circle", format="tflite", verify=False)
+    result = circlefuse.optimize(model, target="circle", verify=False)
+    with pytest.raises(circlefuse.ConversionError, match="RMS_NORM"):
+        result.save(tmp_path / "m.tflite")
+    result.save(tmp_path / "m")
+    assert (result.format, circlefuse.load(tmp_path / "m").format) == ("circle", "circle")
+    assert os.listdir(tmp_path) == ["m"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it needs a pseudo-terminal")
+def test_on_a_terminal_lines_break_between_words(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "30")
+    monkeypatch.setenv("TERM", "xterm")
+    reader, writer = os.openpty()
+    with open(writer, "w") as terminal, contextlib.redirect_stdout(terminal):
+        console.show(["outputs differ by 2.1e-07 of their size"])
+        assert os.read(reader, 1000).decode().splitlines()[-1] == "their size"
+    os.close(reader)
 
 
 def test_a_wrong_conversion_is_caught(monkeypatch):
