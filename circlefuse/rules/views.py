@@ -16,6 +16,7 @@ AFFINE_OPS = (Arithmetic, Neg)
 _LONGEST_CHAIN = 16  # bounds the work of one attempt; a longer chain goes in several
 LARGEST_SHIFT = 1024.0
 """A shift that is moved and later cancels leaves its rounding behind: up to this size, 6e-5 in float32."""
+_ROUNDING_SHIFT = 2.0**22  # from here on, adding it in float32 is a way of rounding
 _ONE, _ZERO = np.broadcast_to(1.0, 1), np.broadcast_to(0.0, 1)  # shared, so read-only
 
 
@@ -124,6 +125,8 @@ def parameters(f: Linear) -> tuple[Const, Array]:
 def folded(f: Linear, chain: Affine) -> Linear:
     """The linear op that computes `f` and then the affine."""
     w, b = parameters(f)
+    rounds = f.type.quant is None and _peak(chain.shift) >= _ROUNDING_SHIFT * max(_peak(chain.scale), 1.0)
+    require(not rounds, f"so large a bias would round each product in {f.name}")
     bias = b * chain.scale + chain.shift
     if (moved := _peak(b * chain.scale) / LARGEST_SHIFT) > _peak(bias):
         require(moved <= _peak(w.values) * _peak(chain.scale), f"the huge bias of {f.name} rounds its result")

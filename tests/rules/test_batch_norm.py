@@ -34,7 +34,6 @@ from circlefuse.testing import ENCODINGS, applies, catches, declines, model_of, 
 from tests.formats.bindings import run
 
 RELU = Activation.RELU
-FOLDS = ["fold_affine", "merge_affine", "mul_add_to_depthwise"]
 
 
 def conv(x=None, **options):
@@ -245,10 +244,10 @@ def test_verification_catches_a_dropped_activation(right):
 @pytest.mark.parametrize("source", [lambda: tensor(1, 6, 6, 4), conv])
 def test_rounding_by_a_magic_constant_stays(source):
     magic = Const(1.5 * 2**23)
-    result = circlefuse.optimize(model_of(Sub(Add(source(), magic), magic)), verify=False, only=FOLDS).model
-    (y,) = run(circlefuse.to_bytes(result), np.random.default_rng(0).standard_normal((1, 6, 6, 4), np.float32))
-    assert y.any()
-    assert np.array_equal(y, np.rint(y))
+    model = model_of(Sub(Add(source(), magic), magic))
+    x = np.random.default_rng(0).standard_normal((1, 6, 6, 4), np.float32)
+    result = circlefuse.optimize(model, verify=False).model
+    assert np.array_equal(run(circlefuse.to_bytes(result), x), run(circlefuse.to_bytes(model), x))
 
 
 @pytest.mark.parametrize("huge", [1e9, np.finfo(np.float32).max])
