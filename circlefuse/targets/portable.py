@@ -1,7 +1,7 @@
 """The default target, and Circle's: nothing that a mainstream runtime refuses or ignores, at a generic cost."""
 
 from circlefuse import ops
-from circlefuse.ir import Const, Op
+from circlefuse.ir import FLOAT32, Const, Op
 from circlefuse.targets import limits
 from circlefuse.targets.litert import BUILTIN, XNNPACK, builtin_kinds
 from circlefuse.targets.profile import Profile
@@ -10,6 +10,7 @@ from circlefuse.targets.work import precision_of, result_types
 # Costs count elements moved through memory.
 _DISPATCH = 64
 _MULTIPLY_ACCUMULATES_PER_ELEMENT = 8
+_FULL_VECTOR = 4  # with fewer channels, as in a colour image, a depthwise kernel wastes its lanes
 _SLOWNESS = {"DIV": 1.125, "POW": 4}
 _SLOWNESS_WITH_A_VECTOR = 1.25
 _SLOWNESS_OFF_XNNPACK = 8  # LiteRT's default delegate lacks these quantized functions, and the builtin ones are slow
@@ -19,29 +20,30 @@ _SKIPPED = frozenset(["compute_in_float", "hoist_stride", "merge_sibling_convs"]
 
 
 def _generic_cost(op: Op) -> float:
-    written = sum(type.size for type in result_types(op))
+    written = sum([type.size for type in result_types(op)])
     if isinstance(op, ops.Reshape):
         return _DISPATCH + written // 4  # a block copy at worst
-    read = sum(value.type.size for value in set(op.inputs) if value is not None and not isinstance(value, Const))
-    if isinstance(op, ops.Linear | ops.BatchMatMul):
-        products = op.multiply_accumulates // _MULTIPLY_ACCUMULATES_PER_ELEMENT
-        return _DISPATCH + (read + written) * _passes(op) + products
-    return (_DISPATCH + read + written) * _slowness(op)
+    moved = written + sum([value.type.size for value in set(op.inputs) if value and not isinstance(value, Const)])
+    if isinstance(op, ops.DepthwiseConv2D) and op.kernel == (1, 1) and op.out_channels >= _FULL_VECTOR:
+        return _DISPATCH + 2 * moved  # as long as two ops with a scalar, which run straight through memory
+    if isinstance(op, (ops.Linear, ops.BatchMatMul)):
+        return _DISPATCH + moved * _passes(op) + op.multiply_accumulates // _MULTIPLY_ACCUMULATES_PER_ELEMENT
+    return (_DISPATCH + moved) * _slowness(op)
 
 
 def _passes(op: Op) -> int:
     if isinstance(op, ops.Conv2D) and op.groups > 1:
         return 3  # builtin kernels gather each group's channels, and scatter its results
-    # It takes as long as two ops with a scalar, which run straight through memory.
     return 2 if isinstance(op, ops.DepthwiseConv2D) and op.kernel == (1, 1) else 1
 
 
 def _slowness(op: Op) -> float:
     """Of an op's arithmetic, compared with an addition."""
-    is_function = isinstance(op, ops.Unary | ops.Binary) and not isinstance(op, ops.Conversion | ops.Clamp)
-    if is_function and precision_of(op) in ("int8", "uint8") and XNNPACK.why_fallback(op):
+    if not isinstance(op, (ops.Unary, ops.Binary)) or isinstance(op, (ops.Conversion, ops.Clamp)):
+        return 1
+    if op.type.dtype is not FLOAT32 and precision_of(op) in ("int8", "uint8") and XNNPACK.why_fallback(op):
         return _SLOWNESS_OFF_XNNPACK
-    has_vector = isinstance(op, ops.Arithmetic) and any(isinstance(c, Const) and c.type.size > 1 for c in op.inputs)
+    has_vector = isinstance(op, ops.Arithmetic) and [c for c in op.inputs if isinstance(c, Const) and c.type.size > 1]
     return _SLOWNESS.get(op.kind, 1) * (_SLOWNESS_WITH_A_VECTOR if has_vector else 1)
 
 

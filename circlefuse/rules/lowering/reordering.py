@@ -29,8 +29,9 @@ def conv_before_resize(conv: Conv2D, m: Match) -> Value:
     resize = m.absorb(conv.x, Resize)
     _require_plain(conv)
     require(resize.x.type.quant == resize.type.quant, f"{resize.name} changes scale")
-    m.exact = isinstance(resize, ResizeNearestNeighbor)
-    if not m.exact:
+    is_nearest = isinstance(resize, ResizeNearestNeighbor)
+    m.exact = is_nearest and conv.type.quant is not None  # a float kernel's order of summing follows the image's size
+    if not is_nearest:
         require(activation_of(conv) is Activation.NONE, f"an activation cannot pass {resize.name}")
         require(conv.type.quant is None, f"the input of {resize.name} would saturate")
     moved = conv.with_inputs([resize.x, *conv.inputs[1:]])

@@ -6,7 +6,7 @@ from itertools import groupby
 
 import numpy as np
 
-from circlefuse.ir import Const, Op, Quantization, Tensor, Value, require
+from circlefuse.ir import INT16, INT64, Const, Op, Quantization, Tensor, Value, require
 from circlefuse.ops import Concatenation, Conv2D, FullyConnected, Split, SplitV, vector
 from circlefuse.ops.axes import normalized
 from circlefuse.rewrite import Match, rule
@@ -56,6 +56,8 @@ def _family(op: Op | None) -> tuple[object, ...] | None:
         return None
     if not (isinstance(op.weights, Const) and isinstance(op.bias, Const | None) and op.type.is_real):
         return None
+    if op.bias and op.x.type.dtype is INT16 and op.bias.type.dtype is not INT64:
+        return None  # the merged bias would be int64, which selects another kernel
     stored = op.weights.storage.type
     grid = stored.quant and ("per channel" if stored.quant.per_channel and not stored.quant.axis else stored.quant)
     return op.kind, op.x, op.options, op.type.quant, op.weights.type.dtype, stored.dtype, stored.shape[1:], grid

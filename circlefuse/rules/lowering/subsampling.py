@@ -14,7 +14,7 @@ from circlefuse.rules.lowering.moving import take_as_is
 _DEEPEST = 16
 
 
-@rule(exact=True, activation=True)
+@rule(activation=True)
 def hoist_stride(op: Convolution | Pool, m: Match) -> Mapping[Tensor, Value]:
     """f(x)[::s], read only by 1×1 ops  ⇒  f(x[::s]), or f with a stride
 
@@ -27,6 +27,7 @@ def hoist_stride(op: Convolution | Pool, m: Match) -> Mapping[Tensor, Value]:
     require(all(r.x is op.x and r.stride == op.stride and _only_drops_pixels(r) for r in readers))
     require(all(r.inputs.count(op.x) == 1 for r in readers) and _can_skip(m.peek(op.x, Op)))
     require(min(op.x.type.shape[1:]) > 0, "the size of the image is dynamic")
+    m.exact = op.x.type.quant is not None  # a float kernel's order of summing follows the image's size
     x = _Hoister(op.stride, m).computed_sparsely(op.x, _DEEPEST)
     require(any(isinstance(taken, Convolution) for taken in m.absorbed))
     return {reader.outputs[0]: _without_stride(reader, x) for reader in readers}
