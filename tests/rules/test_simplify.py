@@ -229,6 +229,7 @@ TRAPS = {
     "pieces along another axis": lambda: ops.Pack(pieces(ops.Unpack(tensor(3, 3), 3, 0)), 1),
     "a slice across parts": lambda: rows(ops.Concatenation((image(), image()), 1), 3, 5),
     "concatenations along two axes": lambda: ops.Concatenation((image(2), ops.Concatenation((image(), image()), 0)), 1),
+    "a concatenation that is repeated": lambda: ops.Concatenation((ops.Concatenation((image(),) * 12),) * 12),
     "overlapping slices": lambda: sharing(lambda x: ops.Sub(rows(x, 0, 2), rows(x, 1, 3)), image()),
     "a tile that repeats an axis": lambda: ops.Mul(image(), ops.Tile(tensor(1, 2, 6, 2), vector((1, 2, 1, 1)))),
     "a tile that gives the shape": lambda: ops.Mul(tensor(1, 2), ops.Tile(tensor(1, 2), vector((4, 1)))),

@@ -1,6 +1,7 @@
 """Concatenations and packs."""
 
 import math
+from collections import Counter
 
 from circlefuse import ops
 from circlefuse.ir import DYNAMIC, Decline, Op, Tensor, Value, require
@@ -38,9 +39,10 @@ def merge_concatenations(op: ops.Concatenation, m: Match) -> Value:
     """
     axis, parts = _axis(op), list[Value]()
     room = next((limit for limit in _PART_LIMITS if len(op.parts) <= limit), math.inf) - len(op.parts)
+    uses = Counter(op.parts)  # a part that is repeated would bring its own parts along each time
     for part in op.parts:
-        inner = m.peek(part, ops.Concatenation)
-        is_mergeable = inner is not None and _axis(inner) == axis and _only_copies(inner) and m.is_private(part)
+        inner = m.peek(part, ops.Concatenation) if uses[part] == 1 and m.is_private(part) else None
+        is_mergeable = inner is not None and _axis(inner) == axis and _only_copies(inner)
         if inner is not None and is_mergeable and len(inner.parts) - 1 <= room:
             room -= len(inner.parts) - 1
             parts += m.absorb(part, ops.Concatenation).parts
