@@ -3,11 +3,34 @@
 import math
 
 from circlefuse.ir import DYNAMIC, FLOAT32, Const, Value, require
-from circlefuse.ops import Div, Mean, Mul, Pow, Rsqrt, Sqrt, Square, SquaredDifference, Sub, Sum
+from circlefuse.ops import (
+    Abs,
+    Activation,
+    Add,
+    Clamp,
+    Comparison,
+    Div,
+    Logistic,
+    Maximum,
+    Mean,
+    Minimum,
+    Mul,
+    Pow,
+    Rsqrt,
+    Sqrt,
+    Square,
+    SquaredDifference,
+    Sub,
+    Sum,
+    Tanh,
+    activation_of,
+)
 from circlefuse.rewrite import Match, rule
 from circlefuse.rewrite.pattern_constants import scalar_operand
 from circlefuse.rewrite.patterns import lit, one_of, pattern
 from circlefuse.rules.functions.spellings import Factor, Float, product, square, square_root
+
+_TAMING = (Minimum, Maximum, Clamp, Comparison, Abs, Tanh, Logistic)  # these can make a number of an infinity
 
 
 @pattern
@@ -29,12 +52,13 @@ def _one_over_root(x: Float) -> Value:
 
 
 @_one_over_root.replace
-def _rsqrt(x: Value) -> Value:
+def _rsqrt(x: Value, m: Match) -> Value:
     """1 / √x  ⇒  rsqrt(x)
 
-    And y / √x  ⇒  y·rsqrt(x).
+    And y / √x  ⇒  y·rsqrt(x). XNNPACK's RSQRT of zero is NaN, so a quotient that is clamped or tested
+    for infinity stays.
     """
-    return Rsqrt(x)
+    return _reciprocal_root(x, m)
 
 
 @pattern
@@ -43,8 +67,17 @@ def _over_root(y: Value, x: Float) -> Value:
 
 
 @_over_root.replace
-def _times_rsqrt(y: Value, x: Value) -> Value:
-    return Mul(y, Rsqrt(x))
+def _times_rsqrt(y: Value, x: Value, m: Match) -> Value:
+    return Mul(y, _reciprocal_root(x, m))
+
+
+def _reciprocal_root(x: Value, m: Match) -> Value:
+    is_clamped = activation_of(m.root) is not Activation.NONE
+    if is_clamped or any(isinstance(reader, _TAMING) for reader in m.graph.succs(m.root)):
+        offset = m.peek(x, (Add, Maximum))
+        has_epsilon = offset and any(isinstance(c, Const) and (c.values > 0).all() for c in offset.inputs)
+        require(has_epsilon, "the model may rely on the infinity at zero")
+    return Rsqrt(x)
 
 
 fuse_rsqrt = one_of("fuse_rsqrt", _rsqrt, _times_rsqrt)
@@ -73,7 +106,9 @@ def simplify_power(op: Pow | Mul, m: Match) -> Value:
         require(op.b is x)
         m.exact = True
         return Square(x)
-    spellings: dict[float | None, Value] = {2.0: Mul(x, x), 1.0: x, 0.5: Sqrt(x), -0.5: Rsqrt(x)}
+    spellings: dict[float | None, Value] = {2.0: Mul(x, x), 1.0: x, 0.5: Sqrt(x)}
     exponent = scalar_operand(op.b, op)
+    if exponent == -0.5:
+        return _reciprocal_root(x, m)
     require(exponent in spellings)
     return spellings[exponent]

@@ -40,6 +40,7 @@ def merge_clamps(op: _Bound, m: Match) -> Value:
 
     Any chain of constant bounds becomes one activation, or else at most a MAXIMUM and a MINIMUM. An
     infinite bound goes. RELU_0_TO_1 is never made, since XNNPACK would leave it to the builtin kernels.
+    As between kernel sets, a NaN may come out as a bound or as NaN.
     """
     x, low, high = _chain(op, m)
     activation = _activation(low, high, op.type)

@@ -6,9 +6,12 @@ from circlefuse.ir import INT32, Const
 from circlefuse.ops import (
     Abs,
     Activation,
+    Add,
     Div,
     Mean,
+    Minimum,
     Mul,
+    Neg,
     Pow,
     Relu,
     Rsqrt,
@@ -17,7 +20,6 @@ from circlefuse.ops import (
     SquaredDifference,
     Sub,
     Sum,
-    Tanh,
     vector,
 )
 from circlefuse.rules.functions.arithmetic import fuse_rsqrt, fuse_squared_difference, simplify_power, sum_to_mean
@@ -59,7 +61,7 @@ def test_squared_difference(square):
 
 @pytest.mark.parametrize(("exponent", "kinds"), [(2.0, [Mul]), (1.0, []), (0.5, [Sqrt]), (-0.5, [Rsqrt])])
 def test_powers(exponent, kinds):
-    applies(simplify_power, Tanh(Pow(Abs(tensor(64)), Const(exponent))), leaving=[Abs, *kinds, Tanh])
+    applies(simplify_power, Neg(Pow(Abs(tensor(64)), Const(exponent))), leaving=[Abs, *kinds, Neg])
     declines(simplify_power, Pow(tensor(64), Const(exponent + 1e-3)))
 
 
@@ -79,3 +81,10 @@ def test_verification_catches_wrong_variants():
     catches(altered(fuse_rsqrt, lambda op: Sqrt(op.x)), Div(Const(1.0), Sqrt(Abs(x))))
     catches(altered(fuse_squared_difference, lambda op: Sub(*op.inputs)), Square(Sub(x, tensor(4, 4))))
     catches(altered(simplify_power, lambda op: Sqrt(op.x)), Pow(Abs(x), Const(-0.5)))
+
+
+def test_an_infinity_that_is_clamped_does_not_become_a_nan():
+    x = Abs(tensor(32))
+    declines(fuse_rsqrt, Minimum(Div(Const(1.0), Sqrt(x)), Const(9.0)), because="infinity at zero")
+    declines(simplify_power, Minimum(Pow(x, Const(-0.5)), Const(9.0)), because="infinity at zero")
+    applies(fuse_rsqrt, Minimum(Div(Const(1.0), Sqrt(Add(x, Const(1e-3)))), Const(9.0)))
