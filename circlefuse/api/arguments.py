@@ -19,6 +19,6 @@ def listed(values: Iterable[_T]) -> list[_T]:
 def target_of(target: str | Target) -> Target:
     if isinstance(target, str):
         return target_named(target)
-    if not all(hasattr(target, member) for member in ("name", "supports", "cost")):
-        raise UsageError(f"a target is a name, or has `name`, `supports` and `cost`; not {type(target).__name__}")
+    if not hasattr(target, "supports"):
+        raise UsageError(f"a target is a name or a Target, not {type(target).__name__}")
     return target
