@@ -55,6 +55,7 @@ def run_job(job: Job, *, requantize: bool = False, verify: bool = True, inputs: 
         embed_origin="generate_profile_data" in job.named,
         verify=verify,
         inputs=inputs,
+        format=format,
     )
     save(result.model, job.output, format=format)
     return replace(result, notes=() if "mute_warnings" in job.named else (*notes, *result.notes))
