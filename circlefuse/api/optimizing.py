@@ -76,6 +76,8 @@ def _optimize(source: Model, settings: Settings, embed_origin: bool, runs: Runs,
         model, notes = finished(source.copy(), embed_origin)
     else:
         model, notes = source, []
+    if verification is None and any(patch.requantizes for patch in journal.patches):
+        notes.append("Requantizing rewrites were not run, so one that drops a saturation may be far off.")
     target = settings.target.name
     return Result(source, model, default_format(model), verification, tuple(notes), target, journal, more, tuning)
 

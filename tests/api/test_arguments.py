@@ -45,6 +45,12 @@ def test_a_wrong_option_is_one_typed_error_for_one_model_or_many(testdata, tmp_p
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(("name", "is_noted"), [("convnet_int8", True), ("convnet", False)])
+def test_requantizing_without_verification_is_noted(testdata, name, is_noted):
+    result = circlefuse.optimize(testdata / f"{name}.tflite", requantize=True, verify=False)
+    assert any("saturation" in note for note in result.notes) == is_noted
+
+
 def test_counts_have_a_floor(testdata, tmp_path):
     with pytest.raises(UsageError, match="0 or more"):
         circlefuse.optimize(testdata / "convnet.tflite", max_rewrites=-1)
