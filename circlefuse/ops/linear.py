@@ -128,6 +128,11 @@ class FullyConnected(Linear):
     asymmetric_quantize_inputs: bool = False
     quantized_bias_type: DType = FLOAT32
 
+    @property
+    def keeps_axes(self) -> bool:
+        """onert drops them all the same, and later ops then fail or take other axes."""
+        return self.keep_num_dims and self.type.rank != 2
+
     def infer(self) -> TensorType:
         x = self.x.type
         units, depth = self.weights.type.shape

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from circlefuse.ir import DYNAMIC, QUANTIZED_TYPES, Blob, Const, Decline, Decode, Graph, Model, Op, Tensor, require
-from circlefuse.ops import Composite, Movement, SpaceToBatch
+from circlefuse.ops import Composite, FullyConnected, Movement, SpaceToBatch
 from circlefuse.ops.effects import calls_subgraph, routes_by_maximum
 from circlefuse.rewrite.patch import Patch
 from circlefuse.rewrite.target import Target
@@ -30,6 +30,14 @@ def require_sound_quantization(patch: Patch) -> None:
             if result.type.dtype in QUANTIZED_TYPES and result.type.quant is None:
                 operands = [tensor for tensor in op.input_tensors if tensor.type.dtype is op.type.dtype]
                 require(not any(t.type.quant for t in operands), "the range of a new intermediate result is unknown")
+
+
+def require_no_new_kept_axes(patch: Patch) -> None:
+    """For Circle files, which are run on onert whatever target they are optimized for."""
+    before, after = (
+        sum(isinstance(op, FullyConnected) and op.keeps_axes for op in ops) for ops in (patch.old, patch.new)
+    )
+    require(after <= before, "onert ignores a dense layer's keep_num_dims")
 
 
 class _Weight(NamedTuple):

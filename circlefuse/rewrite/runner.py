@@ -16,7 +16,15 @@ from circlefuse.ops.shapes import sharpen_types
 from circlefuse.rewrite.activations import with_activation, without_activation
 from circlefuse.rewrite.aliasing import require_no_overwriting, require_single_reads
 from circlefuse.rewrite.buffers import equal_buffers, is_worthwhile
-from circlefuse.rewrite.gates import Crossings, Gate, RoundingGate, SizeGate, require_gain, require_sound_quantization
+from circlefuse.rewrite.gates import (
+    Crossings,
+    Gate,
+    RoundingGate,
+    SizeGate,
+    require_gain,
+    require_no_new_kept_axes,
+    require_sound_quantization,
+)
 from circlefuse.rewrite.journal import Declined, Journal
 from circlefuse.rewrite.match import Match, is_rewritable
 from circlefuse.rewrite.patch import Patch
@@ -189,6 +197,8 @@ class _Runner:
             results[output] = with_activation(results[output], activation_of(m.root), output.type, settings.target)
         patch = make_patch(rule.name, self._index, len(self._journal.patches), m, results)
         require_sound_quantization(patch)
+        if self._model.format == "circle":
+            require_no_new_kept_axes(patch)
         settings.judge(patch, settings.target)
         if not _RESHAPES.isdisjoint((*self._census, *map(type, patch.new))):
             require_no_overwriting(patch, self._graph)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from circlefuse import ops, optimize
+from circlefuse import load, ops, optimize, to_bytes
 from circlefuse.ir import BOOL, FLOAT16, INT8, INT32, INT64, UINT8, Const, Opaque, Quantization, TensorType, require
 from circlefuse.ops import reshape, vector
 from circlefuse.rules.simplify import SIMPLIFY
@@ -346,3 +346,9 @@ def test_static_sizes_of_a_dynamic_batch_fold():
     x = image(-1)
     size = ops.Pack(tuple(ops.Mul(size_of(x, axis), Const(2)) for axis in (1, 2)))
     applies(SIMPLIFY, ops.ResizeNearestNeighbor(x, size), leaving=[ops.ResizeNearestNeighbor])
+
+
+def test_no_dense_layer_is_made_to_keep_its_axes_for_circle():
+    declines(SIMPLIFY, CASES["absorb_reshape"][0](), target="circle", because="no faster")
+    as_circle = load(to_bytes(model_of(CASES["absorb_reshape"][0]()), format="circle"))
+    declines(SIMPLIFY, as_circle, because="onert")
