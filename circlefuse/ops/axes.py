@@ -15,3 +15,8 @@ def with_dim(shape: Shape, axis: int, size: int) -> Shape:
 
 def total(sizes: Shape) -> int:
     return DYNAMIC if DYNAMIC in sizes else sum(sizes)
+
+
+def at_rank(shape: Shape, rank: int) -> Shape:
+    """With the leading axes that broadcasting adds."""
+    return (1,) * (rank - len(shape)) + shape

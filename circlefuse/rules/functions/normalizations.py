@@ -15,10 +15,10 @@ import numpy as np
 from circlefuse import ops
 from circlefuse.ir import DYNAMIC, FLOAT32, Array, Const, Decline, Op, Shape, Value, require
 from circlefuse.ops import Activation
+from circlefuse.ops.axes import at_rank
 from circlefuse.rewrite import Match
 from circlefuse.rewrite.pattern_constants import scalar_operand
 from circlefuse.rules.functions.polynomials import Expansion, Polynomial
-from circlefuse.rules.simplify.views import at_rank
 
 Root = ops.Rsqrt | ops.Sqrt | ops.Pow
 

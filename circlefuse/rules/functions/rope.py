@@ -6,12 +6,12 @@ import numpy as np
 
 from circlefuse.ir import Const, Op, Tensor, Value, require
 from circlefuse.ops import Add, Concatenation, Mul, Rope, Slice, Split, StridedSlice, Sub
-from circlefuse.ops.axes import normalized
+from circlefuse.ops.axes import at_rank, normalized
 from circlefuse.rewrite import Match
 from circlefuse.rewrite.patterns import one_of, pattern, where
 from circlefuse.rules.functions.spellings import Float, negated
 from circlefuse.rules.simplify.selections import selection, whole_spans
-from circlefuse.rules.simplify.views import at_rank, in_shape
+from circlefuse.rules.simplify.views import in_shape
 
 _RANK = 4
 

@@ -24,12 +24,11 @@ from circlefuse.ir import (
     integers,
     require,
 )
-from circlefuse.ops.axes import normalized
+from circlefuse.ops.axes import at_rank, normalized
 from circlefuse.rewrite.match import is_rewritable
 from circlefuse.rules.layout.permutations import (
     AxisGroups,
     Permutation,
-    at_rank,
     carried,
     identity,
     inverse,

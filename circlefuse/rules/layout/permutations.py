@@ -5,6 +5,7 @@ from typing import TypeAlias, TypeVar
 
 from circlefuse.ir import DYNAMIC, Const, Op, Shape, Value, require
 from circlefuse.ops import Reshape, Transpose, reshape, vector
+from circlefuse.ops.axes import at_rank
 
 Permutation: TypeAlias = Shape
 """Axis i of the result is axis permutation[i] of the input, as in TRANSPOSE."""
@@ -31,11 +32,6 @@ def inverse(permutation: Permutation) -> Permutation:
 def permuted(items: Sequence[_Item], permutation: Permutation) -> tuple[_Item, ...]:
     """One item per axis, in the new order. `permuted(p, q)` is the transpose by p and then by q."""
     return tuple(items[axis] for axis in permutation)
-
-
-def at_rank(shape: Shape, rank: int) -> Shape:
-    """The shape as broadcasting sees it."""
-    return (1,) * (rank - len(shape)) + shape
 
 
 def is_reshape(shape: Shape, permutation: Permutation) -> bool:

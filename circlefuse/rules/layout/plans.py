@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from circlefuse.ir import Const, Graph, Op, Tensor, TensorType, Value
 from circlefuse.ir.build import expressions
+from circlefuse.ops.axes import at_rank
 from circlefuse.rules.layout.agnostic import Frame, data_operands, in_frame
 from circlefuse.rules.layout.permutations import (
     PORTABLE_RANK,
     Permutation,
-    at_rank,
     changes_nothing,
     identity,
     inverse,

@@ -8,9 +8,8 @@ from typing import TypeVar
 
 from circlefuse import ops
 from circlefuse.ir import DYNAMIC, Const, Decline, Op, Shape, Tensor, Value, require
-from circlefuse.ops.axes import normalized
+from circlefuse.ops.axes import at_rank, normalized
 from circlefuse.rules.simplify.selections import selection, whole_spans
-from circlefuse.rules.simplify.views import at_rank
 
 _T = TypeVar("_T")
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from circlefuse import ops
 from circlefuse.ir import DYNAMIC, Const, Decline, Op, Shape, Value, integers, require
+from circlefuse.ops.axes import at_rank
 from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rules.simplify.selections import selection
-from circlefuse.rules.simplify.views import PORTABLE_RANK, at_rank, bypassing, has_known_shape, in_shape, substituted
+from circlefuse.rules.simplify.views import PORTABLE_RANK, bypassing, has_known_shape, in_shape, substituted
 
 _Stretching = ops.Tile | ops.BroadcastTo | ops.Reduction
 

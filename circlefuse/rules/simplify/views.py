@@ -51,11 +51,6 @@ def dropped_axes(longer: Shape, shorter: Shape) -> Shape:
     return tuple(dropped) if kept == len(shorter) else ()
 
 
-def at_rank(shape: Shape, rank: int) -> Shape:
-    """With the leading axes that broadcasting adds."""
-    return (1,) * (rank - len(shape)) + shape
-
-
 def reshaped_constant(const: Const, shape: Shape) -> Const:
     """The same bytes where that is possible, so that weights which others read are not copied."""
     require(DYNAMIC not in shape)
