@@ -21,6 +21,8 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
+from scale import CONVERTER
+
 import circlefuse
 from circlefuse.errors import CirclefuseError
 from circlefuse.ir import Model
@@ -46,15 +48,6 @@ for layer in model.layers:
         layer.set_weights([rng.uniform(.5, 1, n), rng.normal(0, .1, n), rng.normal(0, .1, n), rng.uniform(.5, 1.5, n)])
 content = tensorflow.lite.TFLiteConverter.from_keras_model(model).convert()
 open(sys.argv[1], "wb").write(content)
-"""
-_RUN_PEER = """
-import sys
-from litert_converter.tools import model_utils
-module, context = model_utils.read_flatbuffer(sys.argv[1])
-with context:
-    model_utils.passes.tfl.OptimizePass()(module)
-    module.cleanup()
-    model_utils.write_flatbuffer(module, sys.argv[2])
 """
 _UNCHANGED = Ratio(1, 1, 1)
 
@@ -104,7 +97,7 @@ class Bench:
         """None if the peer fails, or writes a model that does not run."""
         output = self._cached(source, "peer.tflite")
         if not output.exists():
-            command = [self._options.peer, "-c", _RUN_PEER, str(path), str(output)]
+            command = [self._options.peer, "-c", CONVERTER, str(path), str(output)]
             if subprocess.run(command, capture_output=True, check=False).returncode:
                 output.write_bytes(b"")
         try:
