@@ -38,7 +38,7 @@ def checkout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("code", examples("sh"))
+@pytest.mark.parametrize("code", list(examples("sh")))
 def test_a_command_line_example(code, checkout, cli):
     if "keras" in code:
         subprocess.run([sys.executable, "-c", MAKE_KERAS_FILES], check=True, capture_output=True)
@@ -48,7 +48,7 @@ def test_a_command_line_example(code, checkout, cli):
         cli(*arguments)
 
 
-@pytest.mark.parametrize("code", examples("python"))
+@pytest.mark.parametrize("code", list(examples("python")))
 def test_a_python_example(code, checkout):
     exec(code, {"__name__": "example"})
 
