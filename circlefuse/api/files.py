@@ -27,15 +27,16 @@ def load(model: ModelLike) -> Model:
 
 def save(model: ModelLike, path: StrPath, *, format: Format | None = None) -> None:
     """Replace the file at `path` atomically. Unless `format` is given, the extension picks it."""
-    write_file(path, _pieces(model, format or format_of(path)))
+    write_file(path, pieces_of(model, format or format_of(path)))
 
 
 def to_bytes(model: ModelLike, *, format: Format | None = None) -> bytes:
     """The file that `save` would write, in the model's own format unless another is given."""
-    return joined(_pieces(model, format))
+    return joined(pieces_of(model, format))
 
 
-def _pieces(model: ModelLike, format: Format | None) -> Pieces:
+def pieces_of(model: ModelLike, format: Format | None) -> Pieces:
+    """The file's contents. A model that is still what its file holds is not serialized again."""
     if format not in (None, "tflite", "circle"):
         raise UsageError(f"there is no format {format!r}; choose tflite or circle")
     loaded = model if isinstance(model, Model) else load(model)

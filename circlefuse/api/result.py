@@ -5,8 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from circlefuse.api.files import pieces_of
 from circlefuse.api.tuning import Tuning
-from circlefuse.formats import Pieces, size_of, write_model
+from circlefuse.formats import Pieces, size_of
 from circlefuse.formats.files import StrPath, format_of, write_file
 from circlefuse.ir import Format, Model
 from circlefuse.ir.trace import Trace
@@ -34,7 +35,7 @@ class Result:
 
     def report(self) -> dict[str, Any]:
         """The run as data, in the format of schema/report.schema.json."""
-        sizes = size_of(_pieces_of(self.source, self.source.format)), size_of(self._pieces)
+        sizes = size_of(pieces_of(self.source, self.source.format)), size_of(self._pieces)
         verification = described(self.verification)
         if self.verification is not None and not self.journal.changed:
             verification["status"] = "unchanged"
@@ -62,13 +63,9 @@ class Result:
     def save(self, path: StrPath) -> None:
         """Replace the file at `path` atomically. Its extension picks the format."""
         format = format_of(path) or self.format
-        write_file(path, self._pieces if format == self.format else _pieces_of(self.model, format))
+        write_file(path, self._pieces if format == self.format else pieces_of(self.model, format))
 
     @cached_property
     def _pieces(self) -> Pieces:
         """Serialized once, for both the report and the file."""
-        return _pieces_of(self.model, self.format)
-
-
-def _pieces_of(model: Model, format: Format) -> Pieces:
-    return [model.source.blob] if model.source is not None and model.format == format else write_model(model, format)
+        return pieces_of(self.model, self.format)

@@ -18,7 +18,7 @@ from circlefuse.verify.outcome import Check, Verification
 from circlefuse.verify.patches import check_patch, subject_of
 from circlefuse.verify.requantized import RequantizationCheck
 from circlefuse.verify.runnable import defined_ops
-from circlefuse.verify.runtimes import BUILTIN, XNNPACK, Runtime
+from circlefuse.verify.runtimes import BUILTIN, XNNPACK
 from circlefuse.verify.samples import Samples, sample_calls
 from circlefuse.verify.tolerance import Tolerance
 from circlefuse.verify.worker import Worker
@@ -54,13 +54,11 @@ class Verifier:
         self,
         source: Model,
         worker: Worker,
-        runtimes: Sequence[Runtime] = CPU_RUNTIMES,
         samples: Samples | None = None,
         each: bool = False,
     ) -> None:
         self._source = source
         self._worker = worker
-        self._runtimes = runtimes
         self._samples = samples
         self._each = each
         self._checks: dict[_Identity, Check] = {}
@@ -71,7 +69,7 @@ class Verifier:
 
     @cached_property
     def baseline(self) -> Baseline:
-        return Baseline(self._source, self._worker, self._runtimes, self._samples)
+        return Baseline(self._source, self._worker, CPU_RUNTIMES, self._samples)
 
     def rewrite(self, settings: Settings) -> tuple[Model, Journal, Verification]:
         """Raises VerificationError for a wrong rewrite. A right one that upsets the model is declined."""

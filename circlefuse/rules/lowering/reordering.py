@@ -3,6 +3,7 @@
 from circlefuse.ir import Value, require
 from circlefuse.ops import Activation, AveragePool2D, Conv2D, Mean, Resize, ResizeNearestNeighbor, activation_of
 from circlefuse.rewrite import Match, rule
+from circlefuse.rules.layout.weights import sums_exactly
 
 
 @rule
@@ -30,7 +31,7 @@ def conv_before_resize(conv: Conv2D, m: Match) -> Value:
     _require_plain(conv)
     require(resize.x.type.quant == resize.type.quant, f"{resize.name} changes scale")
     is_nearest = isinstance(resize, ResizeNearestNeighbor)
-    m.exact = is_nearest and conv.type.quant is not None  # a float kernel's order of summing follows the image's size
+    m.exact = is_nearest and sums_exactly(conv)
     if not is_nearest:
         require(activation_of(conv) is Activation.NONE, f"an activation cannot pass {resize.name}")
         require(conv.type.quant is None, f"the input of {resize.name} would saturate")

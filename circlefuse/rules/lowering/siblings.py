@@ -11,6 +11,7 @@ from circlefuse.ops import Concatenation, Conv2D, FullyConnected, Split, SplitV,
 from circlefuse.ops.axes import normalized
 from circlefuse.rewrite import Match, rule
 from circlefuse.rewrite.match import is_rewritable
+from circlefuse.rules.layout.weights import sums_exactly
 from circlefuse.rules.lowering.moving import take_as_is
 from circlefuse.rules.views import parameters
 
@@ -67,7 +68,7 @@ def _merged(siblings: Sequence[Op], m: Match) -> Value:
     layers = [op for op in siblings if isinstance(op, _Layer)]
     weights, biases = zip(*map(parameters, layers), strict=True)
     first = layers[0]
-    m.exact = first.type.quant is not None  # a float kernel may sum in another order when it is wider
+    m.exact = sums_exactly(first)
     merged = replace(first, weights=_stacked(weights), bias=Const(np.concatenate(biases)))
     return merged.typed(merged.type.with_quant(first.type.quant))
 
