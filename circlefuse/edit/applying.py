@@ -1,6 +1,7 @@
 """Making a plan come true: pin, cut, change the layout, simplify, change types, name."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from circlefuse.edit import grids, layouts
@@ -127,7 +128,7 @@ def _change_types(boundary: Boundary, entry: Entry) -> None:
     for side, convert in zip(SIDES, (grids.convert_input, grids.convert_output), strict=True):
         for tensor, port in _planned(boundary, entry, side).items():
             if port.dtype is not tensor.type.dtype:
-                convert(boundary, tensor, tensor.type._replace(dtype=port.dtype, quant=port.quant))
+                convert(boundary, tensor, replace(tensor.type, dtype=port.dtype, quant=port.quant))
 
 
 def _name_ports(boundary: Boundary, entry: Entry, source_names: Sequence[str]) -> None:

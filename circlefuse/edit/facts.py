@@ -54,12 +54,8 @@ class Fact(NamedTuple):
         if a.ranked and b.ranked and a.rank == b.rank:
             type = a.with_shape(tuple(x if x == y else DYNAMIC for x, y in zip(a.shape, b.shape, strict=True)))
         else:
-            type = unranked(a)
+            type = a.unranked()
         return Fact(type, None, self.as_declared and other.as_declared)
-
-
-def unranked(type: TensorType) -> TensorType:
-    return type._replace(shape=(), ranked=False)
 
 
 def sharpened(known: TensorType, declared: TensorType) -> TensorType:
@@ -96,7 +92,7 @@ class Oracle:
         ]
         alone = op.rewired(stand_ins, op.outputs)
         shaped = zip(_inferred(alone) or self._planned(alone), op.types, strict=True)
-        types = [sharpened(known, unranked(declared)) for known, declared in shaped]
+        types = [sharpened(known, declared.unranked()) for known, declared in shaped]
         values: Sequence[Const | None] = [None] * len(types)
         if isinstance(op, ops.ShapeOf) and facts[0].type.is_static:
             values = [Const.from_raw(np.array(facts[0].type.shape, op.type.dtype.numpy))]
@@ -108,12 +104,12 @@ class Oracle:
         results = []
         for tensor, inferred, value in zip(op.outputs, types, values, strict=True):
             known = inferred if value is None else value.type
-            type = sharpened(known, tensor.type if as_declared else unranked(tensor.type))
+            type = sharpened(known, tensor.type if as_declared else tensor.type.unranked())
             results.append(Fact(type, value, as_declared))
         return results
 
     def _planned(self, op: Op) -> list[TensorType]:
-        unknown = [unranked(type) for type in op.types]
+        unknown = [type.unranked() for type in op.types]
         operands = [tensor.type for tensor in op.input_tensors]
         if not all(type.is_static for type in operands) or not all(type.dtype.numpy for type in op.types):
             return unknown

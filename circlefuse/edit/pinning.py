@@ -7,7 +7,7 @@ of a loop to the next stays dynamic.
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
-from circlefuse.edit.facts import Fact, Oracle, sharpened, unranked
+from circlefuse.edit.facts import Fact, Oracle, sharpened
 from circlefuse.errors import UsageError
 from circlefuse.formats.declarations import declare_type, declared_type, declares_dynamic, stored_shape
 from circlefuse.formats.subgraphs import called_by
@@ -70,7 +70,7 @@ class _Walker:
         except ValueError as error:
             if len(stack) == 1:
                 raise UsageError(f"the model cannot take that shape: at {op.kind} {op.name!r}, {error}") from None
-            return [Fact(unranked(type), None, False) for type in op.types]  # it may never run on these
+            return [Fact(type.unranked(), None, False) for type in op.types]  # it may never run on these
 
     def _callees(self, op: Op) -> list[int]:
         """A loop's condition comes before its body, and `then` before `else`."""
@@ -109,7 +109,7 @@ def _stored(tensor: Tensor) -> Fact:
 def _received(tensor: Tensor, fact: Fact, is_result: bool = False) -> Fact:
     """A fact as it crosses into or out of a subgraph. Files often declare such tensors wrongly."""
     is_trusted = fact.as_declared and (is_result or declares_dynamic(tensor))
-    type = sharpened(fact.type, tensor.type if is_trusted else unranked(tensor.type))
+    type = sharpened(fact.type, tensor.type if is_trusted else tensor.type.unranked())
     return Fact(type, fact.value, fact.as_declared and _is_within(type, tensor.type))
 
 

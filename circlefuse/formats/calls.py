@@ -57,7 +57,7 @@ def _doubt_stale_inputs(graphs: Sequence[Graph], calls: _Calls) -> None:
             return
         doubted.update(stale)
         for port in stale:
-            port.type = port.type._replace(shape=(), ranked=False)
+            port.type = port.type.unranked()
         for graph in dict.fromkeys(stale.values()):
             for op in graph.nodes():
                 if not isinstance(op, Decode):

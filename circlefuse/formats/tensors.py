@@ -81,9 +81,9 @@ def doubt_scalars(inputs: Iterable[Tensor], tensors: Iterable[Tensor]) -> None:
     shapeless = [t for t in inputs if not t.type.shape and not (t.wire or {}).get("has_rank")]
     if shapeless and any((tensor.wire or {}).get("has_rank") for tensor in tensors):
         for tensor in shapeless:
-            tensor.type = tensor.type._replace(ranked=False)
+            tensor.type = tensor.type.unranked()
 
 
-@lru_cache(maxsize=1024)  # a model has many tensors and few types
+@lru_cache(maxsize=4096)
 def _plain_type(shape: Shape, dtype: str | int) -> TensorType | None:
-    return None if shape and min(shape) < DYNAMIC else TensorType(shape, DType.named(str(dtype)))
+    return None if shape and min(shape) < DYNAMIC else TensorType.plain(shape, DType.named(str(dtype)))

@@ -37,7 +37,7 @@ class Const(Tensor):
             stored = _as_float32(exact)
         else:
             stored = exact.astype(np.int32) if exact.dtype.kind == "i" and not hasattr(values, "dtype") else exact
-        self._fill(TensorType(stored.shape, DType.of(stored.dtype)), Blob(stored.tobytes()))
+        self._fill(TensorType.plain(stored.shape, DType.of(stored.dtype)), Blob(stored.tobytes()))
         self.is_literal = True
         if exact.dtype == np.float64:
             self._exact = exact, None
@@ -56,7 +56,8 @@ class Const(Tensor):
     @classmethod
     def from_raw(cls, raw: Array, quant: Quantization | None = None) -> "Const":
         """A constant that stores exactly these elements."""
-        return cls.in_blob(TensorType(raw.shape, DType.of(raw.dtype), quant), Blob(_unless_inflated(raw).tobytes()))
+        type = TensorType.plain(raw.shape, DType.of(raw.dtype)).with_quant(quant)
+        return cls.in_blob(type, Blob(_unless_inflated(raw).tobytes()))
 
     @classmethod
     def quantized(cls, values: Array, quant: Quantization, dtype: DType) -> "Const":
@@ -119,7 +120,7 @@ class Const(Tensor):
 
     def scaled(self, factors: Array, axis: int) -> "Const":
         """Multiply each slice along `axis` by its factor, or all of them by a single one."""
-        if not np.count_nonzero(factors - 1):
+        if not np.count_nonzero(factors != 1.0):
             return self
         if self.source is not None:
             return self.storage.scaled(factors, axis).decoded()
@@ -233,10 +234,10 @@ def _unless_inflated(array: Array) -> Array:
     return array
 
 
+@np.errstate(over="raise")
 def _as_float32(values: Array) -> Array:
     try:
-        with np.errstate(over="raise"):
-            return values.astype(np.float32)
+        return values.astype(np.float32)
     except FloatingPointError:
         raise Decline("a new constant overflows float32") from None
 

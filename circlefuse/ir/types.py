@@ -107,7 +107,8 @@ class Quantization(NamedTuple):
         return along(self.scales, axis, rank), along(self.zero_points, axis, rank)
 
 
-class TensorType(NamedTuple):
+@dataclass(frozen=True)
+class TensorType:
     """What is known of a tensor for every run of the model."""
 
     shape: Shape
@@ -116,27 +117,33 @@ class TensorType(NamedTuple):
     ranked: bool = True
     """False if not even the rank is known. No rule is shown such a tensor."""
 
-    @property
+    @staticmethod
+    @lru_cache(maxsize=4096)
+    def plain(shape: Shape, dtype: DType) -> "TensorType":
+        """Unquantized. A model has many tensors and few types, so sharing them works each fact below out once."""
+        return TensorType(tuple(map(int, shape)), dtype)
+
+    @cached_property
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def is_static(self) -> bool:
         return self.ranked and DYNAMIC not in self.shape
 
-    @property
+    @cached_property
     def is_real(self) -> bool:
         """Whether the algebra of real numbers applies: float32, or quantized."""
         return self.dtype is FLOAT32 or (self.quant is not None and self.dtype in QUANTIZED_TYPES)
 
-    @property
+    @cached_property
     def size(self) -> int:
         """The number of elements, counting a dynamic dimension as 1."""
         return abs(math.prod(self.shape))
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
-        return abs(math.prod(self.shape)) * self.dtype.itemsize
+        return self.size * self.dtype.itemsize
 
     @property
     def real_range(self) -> tuple[float, float]:
@@ -152,6 +159,9 @@ class TensorType(NamedTuple):
 
     def with_quant(self, quant: Quantization | None) -> "TensorType":
         return self if quant is self.quant else TensorType(self.shape, self.dtype, quant, self.ranked)
+
+    def unranked(self) -> "TensorType":
+        return TensorType((), self.dtype, self.quant, ranked=False)
 
     def __str__(self) -> str:
         dims = ",".join("?" if d == DYNAMIC else str(d) for d in self.shape)

@@ -158,7 +158,7 @@ class Binary(Elementwise):
 
     def infer(self) -> TensorType:
         a = self.a.type
-        return TensorType(broadcast_shapes(a.shape, self.b.type.shape), a.dtype)
+        return TensorType.plain(broadcast_shapes(a.shape, self.b.type.shape), a.dtype)
 
 
 @record()

@@ -60,7 +60,7 @@ class Convolution(Linear, Windowed):
         if groups < 1 or channels % groups:
             raise ValueError("the filter does not fit the input's channels")
         _check_bias(self)
-        return TensorType(shape, self.x.type.dtype)
+        return TensorType.plain(shape, self.x.type.dtype)
 
 
 @record("CONV_2D", "Conv2DOptions")
@@ -138,10 +138,10 @@ class FullyConnected(Linear):
         units, depth = self.weights.type.shape
         _check_bias(self)
         if self.keep_num_dims:
-            return TensorType((*x.shape[:-1], units), x.dtype)
+            return TensorType.plain((*x.shape[:-1], units), x.dtype)
         if x.is_static and depth != DYNAMIC and x.size % depth:
             raise ValueError("the input is not a whole number of rows")
-        return TensorType((x.size // depth if x.is_static and depth != DYNAMIC else DYNAMIC, units), x.dtype)
+        return TensorType.plain((x.size // depth if x.is_static and depth != DYNAMIC else DYNAMIC, units), x.dtype)
 
 
 @record("BATCH_MATMUL", "BatchMatMulOptions")

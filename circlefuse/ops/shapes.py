@@ -18,7 +18,7 @@ def settle_types(op: Op) -> bool:
         inferred = _inferred(op)
     except (ValueError, IndexError, ArithmeticError):
         for tensor in op.outputs:
-            tensor.type = _unranked(tensor.type)
+            tensor.type = tensor.type.unranked()
         return False
     for index, tensor in enumerate(op.outputs):
         if inferred is None:
@@ -45,14 +45,17 @@ def sharpen_types(op: Op) -> bool:
 
 
 def _inferred(op: Op) -> tuple[TensorType, ...] | None:
-    if not all(tensor.type.ranked for tensor in op.input_tensors):
-        return None
+    """One type for each result, or None if they cannot be known. ValueError if the op is ill-formed."""
+    for tensor in op.input_tensors:
+        if not tensor.type.ranked:
+            return None
     try:
         inferred = (op.input_tensors[0].type,) if keeps_shape(op.kind) else op.infer_all()
     except Decline:
         return None
-    if len(inferred) != len(op.outputs) or any(min(type.shape, default=0) < DYNAMIC for type in inferred):
-        raise ValueError("the results are not those of this op")
+    for type, tensor in zip(inferred, op.outputs, strict=True):
+        if type is not tensor.type and min(type.shape, default=0) < DYNAMIC:
+            raise ValueError("a size is negative")
     return inferred
 
 
@@ -101,12 +104,8 @@ def _believed(tensor: Tensor, op: Op) -> TensorType:
         and not has_rank
         and (op.has_effect or any(t.type.shape or not t.type.ranked for t in operands))
     ):
-        return _unranked(stored)
+        return stored.unranked()
     sized_by_data = is_sized_by_data(op.kind) and operands
     if has_rank or (not sized_by_data and all(operand.type.is_static for operand in operands)):
         return stored
     return stored.with_shape((DYNAMIC,) * stored.rank)
-
-
-def _unranked(type: TensorType) -> TensorType:
-    return type._replace(shape=(), ranked=False)

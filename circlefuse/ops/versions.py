@@ -138,7 +138,10 @@ _RELEASES = {
 def required_version(op: Op) -> int:
     """The lowest version whose kernel has all that this op uses."""
     if isinstance(op, ops.Linear):
-        return next((version for version, applies in _LINEAR[op.kind](op) if applies), 1)
+        for version, applies in _LINEAR[op.kind](op):
+            if applies:
+                return version
+        return 1
     data = _data_of(op)
     if data is None:
         return 1

@@ -1,6 +1,7 @@
 """The geometry that convolutions and pools share."""
 
 from enum import Enum
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from circlefuse.ir import DYNAMIC, Op, Shape, Value, require
@@ -29,12 +30,13 @@ class Window(NamedTuple):
 
     @property
     def output_size(self) -> int:
-        if min(self.kernel, self.stride, self.dilation) < 1:
+        size, kernel, stride, dilation, padding = self
+        if kernel < 1 or stride < 1 or dilation < 1:
             raise ValueError("a kernel size, stride or dilation is not positive")
-        if self.size == DYNAMIC:
+        if size == DYNAMIC:
             return DYNAMIC
-        covered = self.size if self.padding is Padding.SAME else max(self.size - self.span + 1, 0)
-        return -(-covered // self.stride)
+        covered = size if padding is Padding.SAME else max(size - self.span + 1, 0)
+        return -(-covered // stride)
 
     @property
     def pads(self) -> Pair:
@@ -62,12 +64,17 @@ class Windowed(Op):
         return any(window.pads != (0, 0) for window in self.windows)
 
     def slide(self, kernel: Shape, dilation: Pair) -> tuple[Window, Window]:
-        _, height, width, _ = self.x.type.shape
-        return (
-            Window(height, kernel[0], self.stride[0], dilation[0], self.padding),
-            Window(width, kernel[1], self.stride[1], dilation[1], self.padding),
-        )
+        return _windows(self.x.type.shape, kernel, self.stride, dilation, self.padding)
 
     def output_shape(self, channels: int) -> Shape:
         rows, columns = self.windows
         return self.x.type.shape[0], rows.output_size, columns.output_size, channels
+
+
+@lru_cache(maxsize=1024)
+def _windows(image: Shape, kernel: Shape, stride: Pair, dilation: Pair, padding: Padding) -> tuple[Window, Window]:
+    _, height, width, _ = image
+    return (
+        Window(height, kernel[0], stride[0], dilation[0], padding),
+        Window(width, kernel[1], stride[1], dilation[1], padding),
+    )

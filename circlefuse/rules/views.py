@@ -1,12 +1,13 @@
 """Ways of seeing ops that several rules share. Each owns one set of details, once."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from circlefuse.ir import FLOAT32, Array, Const, Decline, Op, Value, constant, require
-from circlefuse.ops import Activation, Add, Arithmetic, Binary, Div, Linear, Mul, Neg, Sub
+from circlefuse.ir import FLOAT32, Array, Const, Decline, Op, Value, require
+from circlefuse.ops import Activation, Add, Arithmetic, Binary, Div, Linear, Neg, Sub
 from circlefuse.ops.ranges import effective_activation
 from circlefuse.rewrite import Match
 
@@ -28,6 +29,8 @@ class Affine(NamedTuple):
     shift: Array
 
     def after(self, inner: "Affine") -> "Affine":
+        if self.scale is _ONE and inner.shift is _ZERO:  # a MUL and then an ADD, as nearly always
+            return Affine(inner.x, inner.scale, self.shift)
         return Affine(inner.x, inner.scale * self.scale, inner.shift * self.scale + self.shift)
 
     def per_channel(self, channels: int) -> tuple[Array, Array]:
@@ -41,35 +44,32 @@ def identity(x: Value) -> Affine:
 def split_constant(op: Binary) -> tuple[Value, Const]:
     """The operand that is computed and the one that is constant, whatever their order."""
     x, c = (op.b, op.a) if isinstance(op.a, Const) else (op.a, op.b)
-    require(not isinstance(x, Const))
-    return x, constant(c)
+    if isinstance(x, Const) or not isinstance(c, Const):
+        raise Decline
+    return x, c
 
 
 def affine(op: Op) -> Affine:
     """An ADD, SUB, MUL or DIV with a per-channel constant, or a NEG; its activation apart."""
     require(op.type.is_real)
-    if isinstance(op, Neg):
+    if not isinstance(op, Arithmetic):
+        assert isinstance(op, Neg)
         return Affine(op.x, -_ONE, _ZERO)
-    assert isinstance(op, Arithmetic)
     x, const = split_constant(op)
-    shape, channels = const.type.shape, const.type.size
-    require(not isinstance(op, Div) or x is op.a)
-    require(channels > 0 and (channels == 1 or shape[-1] == channels))
+    shape, channels, divides = const.type.shape, const.type.size, isinstance(op, Div)
+    require(channels > 0 and (channels == 1 or shape[-1] == channels) and (x is op.a or not divides))
     if len(shape) > x.type.rank:
         raise Decline(f"the constant of {op.name} raises the rank")
     if channels > 1 and x.type.shape[-1] != channels:
         raise Decline(f"the constant of {op.name} widens its input")
     c = const.values.ravel()
-    if np.count_nonzero(np.isfinite(c)) < channels or (isinstance(op, Div) and not c.all()):
+    if not math.isfinite(_peak(c)) or (divides and not c.all()):
         raise Decline(f"{op.name} is not finite")
-    match op:
-        case Add():
-            return Affine(x, _ONE, c)
-        case Sub():
-            return Affine(x, _ONE, -c) if x is op.a else Affine(x, -_ONE, c)
-        case Mul():
-            return Affine(x, c, _ZERO)
-    return Affine(x, 1 / c, _ZERO)
+    if isinstance(op, Add):
+        return Affine(x, _ONE, c)
+    if isinstance(op, Sub):
+        return Affine(x, _ONE, -c) if x is op.a else Affine(x, -_ONE, c)
+    return Affine(x, 1 / c if divides else c, _ZERO)
 
 
 def affine_behind(value: Value, m: Match) -> Affine:
@@ -93,7 +93,7 @@ def _extended(chain: Affine, m: Match) -> Affine:
             break
         longer = chain.after(link)
         # The order matters in (mask − 1)·1e9 + bias, and in rounding by (x + 1.5·2²³) − 1.5·2²³.
-        moved = _peak(link.shift * chain.scale)
+        moved = 0.0 if link.shift is _ZERO else _peak(link.shift * chain.scale)
         if moved and moved > LARGEST_SHIFT * min(1.0, _peak(longer.scale) + _peak(longer.shift)):
             break
         m.absorb(chain.x, AFFINE_OPS)
@@ -102,21 +102,28 @@ def _extended(chain: Affine, m: Match) -> Affine:
 
 
 def _peak(values: Array) -> float:
-    return float(np.abs(values).max(initial=0))
+    """The greatest magnitude, or NaN if there is one. On a short vector, `max` takes four times as long."""
+    sizes = np.abs(values)
+    return float(sizes.item(sizes.argmax())) if sizes.size else 0.0
 
 
 def parameters(f: Linear) -> tuple[Const, Array]:
     """A linear op's weights, and its bias in real numbers."""
-    weights = constant(f.weights, f"the weights of {f.name} are computed at run time")
-    require(f.type.is_real and f.x.type.is_real and f.type.dtype is f.x.type.dtype)
-    if f.bias is None:
+    weights, bias, x, result = f.weights, f.bias, f.x.type, f.type
+    if not isinstance(weights, Const):
+        raise Decline(f"the weights of {f.name} are computed at run time")
+    require(result.is_real and x.is_real and result.dtype is x.dtype)
+    if bias is None:
         return weights, np.zeros(f.out_channels)
-    bias = constant(f.bias, f"the bias of {f.name} is computed at run time")
-    x_grid, weight_grid = f.x.type.quant, weights.type.quant
+    if not isinstance(bias, Const):
+        raise Decline(f"the bias of {f.name} is computed at run time")
+    x_grid, weight_grid = x.quant, weights.type.quant
     if x_grid is None or weight_grid is None:
         require(bias.type.dtype is FLOAT32)
-        require(np.isfinite(bias.values).all(), f"the bias of {f.name} is not finite")  # kernels clamp it to a number
-        return weights, bias.values.ravel()
+        values = bias.values.ravel()
+        if not math.isfinite(_peak(values)):  # kernels clamp it to a number
+            raise Decline(f"the bias of {f.name} is not finite")
+        return weights, values
     # Kernels never read a quantized bias's own scale.
     require(len(weight_grid.scales) in (1, f.out_channels))
     return weights, bias.raw.ravel() * np.multiply(weight_grid.scales, x_grid.scale)
@@ -125,9 +132,11 @@ def parameters(f: Linear) -> tuple[Const, Array]:
 def folded(f: Linear, chain: Affine) -> Linear:
     """The linear op that computes `f` and then the affine."""
     w, b = parameters(f)
-    rounds = f.type.quant is None and _peak(chain.shift) >= _ROUNDING_SHIFT * max(_peak(chain.scale), 1.0)
-    require(not rounds, f"so large a bias would round each product in {f.name}")
-    bias = b * chain.scale + chain.shift
-    if (moved := _peak(b * chain.scale) / LARGEST_SHIFT) > _peak(bias):
-        require(moved <= _peak(w.values) * _peak(chain.scale), f"the huge bias of {f.name} rounds its result")
-    return replace(f, weights=w.scaled(chain.scale, f.out_axis), bias=Const(bias))
+    _, scale, shift = chain
+    if (largest := _peak(shift)) >= _ROUNDING_SHIFT and f.type.quant is None:
+        require(largest < _ROUNDING_SHIFT * _peak(scale), f"so large a bias would round each product in {f.name}")
+    scaled = b * scale
+    bias = scaled + shift
+    if (moved := _peak(scaled) / LARGEST_SHIFT) > _peak(bias):
+        require(moved <= _peak(w.values) * _peak(scale), f"the huge bias of {f.name} rounds its result")
+    return replace(f, weights=w.scaled(scale, f.out_axis), bias=Const(bias))

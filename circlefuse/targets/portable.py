@@ -21,15 +21,19 @@ _SKIPPED = frozenset(["compute_in_float", "hoist_stride", "merge_sibling_convs"]
 
 
 def _generic_cost(op: Op) -> float:
-    written = sum([type.size for type in result_types(op)])
     if isinstance(op, ops.Reshape):
-        return _DISPATCH + written // 4  # a block copy at worst
-    moved = written + sum([value.type.size for value in set(op.inputs) if value and not isinstance(value, Const)])
+        return _DISPATCH + op.type.size // 4  # a block copy at worst
+    moved = 0
+    for type in result_types(op):
+        moved += type.size
+    for value in set(op.inputs):
+        if value is not None and not isinstance(value, Const):
+            moved += value.type.size
+    if not isinstance(op, (ops.Linear, ops.BatchMatMul)):
+        return (_DISPATCH + moved) * _slowness(op)
     if isinstance(op, ops.DepthwiseConv2D) and op.kernel == (1, 1) and op.out_channels >= _FULL_VECTOR:
         return _DISPATCH + 2 * moved  # as long as two ops with a scalar, which run straight through memory
-    if isinstance(op, (ops.Linear, ops.BatchMatMul)):
-        return _DISPATCH + moved * _passes(op) + op.multiply_accumulates // _MULTIPLY_ACCUMULATES_PER_ELEMENT
-    return (_DISPATCH + moved) * _slowness(op)
+    return _DISPATCH + moved * _passes(op) + op.multiply_accumulates // _MULTIPLY_ACCUMULATES_PER_ELEMENT
 
 
 def _passes(op: Op) -> int:

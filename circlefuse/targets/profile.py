@@ -48,4 +48,7 @@ class Profile:
         return replace(self, name=name, limits=(*self.limits, *limits), price=lambda op: cost(op, self.price(op)))
 
     def _objection(self, op: Op) -> str | None:
-        return next(filter(None, (limit(op) for limit in self.limits)), None)
+        for limit in self.limits:
+            if objection := limit(op):
+                return objection
+        return None

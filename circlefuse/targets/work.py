@@ -33,13 +33,13 @@ def precision_of(op: Op) -> str | None:
     """None for ops on indices, flags and the like."""
     if isinstance(op, ops.Linear) and op.is_hybrid:
         return "hybrid"
-    data = op.x if isinstance(op, ops.Linear | ops.Movement) else next(iter(op.inputs), None)
+    data = op.x if isinstance(op, (ops.Linear, ops.Movement)) else next(iter(op.inputs), None)
     return str(data.type.dtype) if data is not None and data.type.is_real else None
 
 
 def result_types(op: Op) -> tuple[TensorType, ...]:
     """Ops such as ASSIGN_VARIABLE have no result."""
-    return () if isinstance(op, Opaque) and not op.outputs else op.types
+    return op.types if op.outputs or not isinstance(op, Opaque) else ()
 
 
 def work_of(op: Op, lanes: int) -> Work:
