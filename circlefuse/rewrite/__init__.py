@@ -4,11 +4,11 @@ from circlefuse.rewrite.journal import Declined, Journal
 from circlefuse.rewrite.match import Match
 from circlefuse.rewrite.patch import Patch
 from circlefuse.rewrite.pipeline import Pipeline, Stage
-from circlefuse.rewrite.rule import Replacement, Rule, rule
+from circlefuse.rewrite.rule import Replacement, Rule, follows, rule
 from circlefuse.rewrite.runner import Settings, replay, rewrite
 from circlefuse.rewrite.target import Target
 
 __all__ = [
     "Declined", "Journal", "Match", "Patch", "Pipeline", "Replacement", "Rule", "Settings", "Stage", "Target",
-    "replay", "rewrite", "rule",
+    "follows", "replay", "rewrite", "rule",
 ]  # fmt: skip

@@ -30,7 +30,7 @@ class Match:
 
     __slots__ = ("absorbed", "exact", "graph", "model", "root", "seen_through")
 
-    def __init__(self, model: Model, graph: Graph, root: Op, exact: bool) -> None:
+    def __init__(self, model: Model, graph: Graph, root: Op, exact: bool = False) -> None:
         self.model = model
         self.graph = graph
         self.root = root

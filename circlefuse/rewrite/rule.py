@@ -5,6 +5,7 @@ import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from types import UnionType
 from typing import Any, TypeAlias, overload
 
 from circlefuse.ir import Op, Tensor, Value
@@ -17,6 +18,7 @@ Census: TypeAlias = frozenset[type[Op]]
 """The kinds of op that a graph holds. A fused or implied activation counts as a `Clamp`."""
 
 RuleFunction: TypeAlias = Callable[[Any, Match], Replacement]
+Guard: TypeAlias = Callable[[Any, Match], object]
 _Kinds: TypeAlias = type[Op] | tuple[type[Op], ...]
 
 
@@ -34,6 +36,8 @@ class Rule:
     """The rule runs only when asked for."""
     may_apply: Callable[[Census], bool] = lambda _: True
     """False spares the rule its turn on every op of a graph that lacks what it looks for."""
+    when: Guard | None = None
+    """The rule's first condition, where nearly every op fails it: returning False is far cheaper than declining."""
 
     @property
     def formula(self) -> str:
@@ -44,7 +48,12 @@ class Rule:
 def rule(function: RuleFunction, /) -> Rule: ...
 @overload
 def rule(
-    *, exact: bool = False, activation: bool = False, opt_in: bool = False, needs: _Kinds = Op
+    *,
+    exact: bool = False,
+    activation: bool = False,
+    opt_in: bool = False,
+    needs: _Kinds = Op,
+    when: Guard | None = None,
 ) -> Callable[[RuleFunction], Rule]: ...
 def rule(
     function: RuleFunction | None = None,
@@ -54,23 +63,34 @@ def rule(
     activation: bool = False,
     opt_in: bool = False,
     needs: _Kinds = Op,
+    when: Guard | None = None,
 ) -> Rule | Callable[[RuleFunction], Rule]:
     """Make a rule. The first parameter's type selects the roots; the docstring opens with the formula.
 
-    `needs` is only for speed: the rule is not tried in a graph that has no op of those kinds.
+    The rule is not tried in a graph that has no op of the kinds it `needs`, nor on a root that fails `when`.
     """
 
     def declare(function: RuleFunction) -> Rule:
-        doc = inspect.getdoc(function) or ""
-        return Rule(
-            function.__name__, doc, _roots(function), function, exact, activation, opt_in, partial(holds, needs)
-        )
+        name, doc = function.__name__, inspect.getdoc(function) or ""
+        return Rule(name, doc, _roots(function), function, exact, activation, opt_in, partial(holds, needs), when)
 
     return declare if function is None else declare(function)
 
 
 def holds(kinds: _Kinds, census: Census) -> bool:
     return any(issubclass(kind, kinds) for kind in census)
+
+
+def follows(kinds: _Kinds | UnionType) -> Guard:
+    """For `when`: an op of these kinds computes one of the root's operands."""
+
+    def guard(op: Op, m: Match) -> bool:
+        for producer in map(m.graph.producer, op.input_tensors):  # noqa: SIM110 - `any` takes twice as long
+            if isinstance(producer, kinds):
+                return True
+        return False
+
+    return guard
 
 
 def _roots(function: RuleFunction) -> tuple[type[Op], ...]:

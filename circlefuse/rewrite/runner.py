@@ -101,6 +101,7 @@ class _Runner:
         self._graph: Graph = model.graphs[index]
         self._settings = settings
         self._journal = journal
+        self._refusals = journal.refusals
         self._size_gate = size_gate
         self._rounding_gate = rounding_gate
         self._census = _census(self._graph.nodes())
@@ -167,25 +168,27 @@ class _Runner:
         """Nearly every attempt is declined at once, so all that the attempts can share is made before them."""
         if not (op.is_cleared or is_rewritable(op)) or isinstance(op, Decode) or not op.outputs:
             return None
-        refusals, bare = self._journal.refusals, without_activation(op)
-        m = Match(self._model, self._graph, op, exact=False)
+        m, bare = Match(self._model, self._graph, op), None
         for rule in rules:
-            m.exact = rule.exact
             try:
-                return self._patch(rule, m, rule.function(op if rule.activation else bare, m))
+                if rule.when is None or rule.when(op, m):
+                    m.exact = rule.exact
+                    root = op if rule.activation else (bare := bare or without_activation(op))
+                    return self._patch(rule, m, rule.function(root, m))
             except Decline as decline:
+                decline.__traceback__ = None  # a rule that kept it to raise later has made a cycle
+                if m.absorbed or m.seen_through:
+                    m = Match(self._model, self._graph, op)
                 if decline.args and decline.reason:
                     declined = Declined(rule.name, self._index, op.name, decline.reason, decline.flag)
-                    refusals.setdefault(op, {})[rule.name] = declined
-                elif op in refusals:
-                    refusals[op].pop(rule.name, None)
-                decline.__traceback__ = None  # a rule that kept it to raise later has made a cycle
+                    self._refusals.setdefault(op, {})[rule.name] = declined
+                    continue
             except (CirclefuseError, MemoryError):
                 raise
             except (Exception, SystemExit) as error:
                 raise RuleError(f"the rule {rule.name} failed on {op.kind} {op.name!r}: {error!r}") from error
-            if m.absorbed or m.seen_through:
-                m = Match(self._model, self._graph, op, exact=False)
+            if op in self._refusals:
+                self._refusals[op].pop(rule.name, None)
         return None
 
     def _patch(self, rule: Rule, m: Match, replacement: Replacement) -> Patch:
@@ -217,6 +220,6 @@ class _Runner:
         self._rounding_gate.commit(patch)
         self._journal.patches.append(patch)
         for op in (*patch.old, *patch.rewired):
-            self._journal.refusals.pop(op, None)
+            self._refusals.pop(op, None)
         if self._settings.on_rewrite is not None:
             self._settings.on_rewrite(patch)

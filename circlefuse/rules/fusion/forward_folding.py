@@ -18,9 +18,9 @@ from circlefuse.ops import (
     activation_of,
     clamp,
 )
-from circlefuse.rewrite import Match, Replacement, rule
+from circlefuse.rewrite import Match, Replacement, follows, rule
 from circlefuse.rules.fusion.commuting import Commuting, require_commutes
-from circlefuse.rules.views import AFFINE_OPS, LARGEST_SHIFT, Affine, affine_chain, parameters
+from circlefuse.rules.views import AFFINE_OPS, LARGEST_SHIFT, Affine, AffineOp, affine_chain, parameters
 
 _DEEPEST = 8
 _MOST_SIBLINGS = 8
@@ -28,7 +28,7 @@ _LARGEST_NARROW_SHIFT = 8.0  # beside weights in float16 or int8, whose rounding
 _SMALLEST_SCALE = 1e-25  # XNNPACK reads a subnormal weight as zero
 
 
-@rule
+@rule(when=follows(AffineOp | Commuting))
 def fold_affine_forward(f: Linear, m: Match) -> Replacement:
     """W∗g(x·s + t) + b  ⇒  (W·s)∗g(x) + (W∗t + b)
 

@@ -20,10 +20,10 @@ from circlefuse.rules.layout.weights import is_per_channel, sums_exactly, with_o
 from circlefuse.rules.views import parameters
 
 
-@rule
+@rule(when=lambda conv, _: conv.groups > 1)
 def grouped_conv_to_depthwise(conv: Conv2D, m: Match) -> Value:
     """W∗x, with one input channel per group  ⇒  depthwise(x, W)"""
-    require(conv.groups > 1 and conv.weights.type.shape[3] == 1)
+    require(conv.weights.type.shape[3] == 1)
     require(not conv.is_hybrid, "XNNPACK has no depthwise kernel that quantizes at run time")
     weights = constant(conv.weights).transposed((3, 1, 2, 0))
     # The depthwise int16 kernel takes only an int64 bias, which is how a literal is stored.

@@ -56,7 +56,7 @@ def compute_in_float(op: _Widenable, m: Match) -> Value:
     return Quantize(result).typed(op.type)
 
 
-@rule
+@rule(when=lambda conv, _: conv.is_hybrid)
 def widen_hybrid_weights(conv: Convolution, m: Match) -> Value:
     """W∗x, with x in float and W in int8  ⇒  dequantize(W)∗x
 
@@ -66,7 +66,7 @@ def widen_hybrid_weights(conv: Convolution, m: Match) -> Value:
     weights = constant(conv.weights)
     grid = weights.type.quant
     # Old files declare such weights uint8, which kernels read as int8 and DEQUANTIZE does not.
-    require(conv.is_hybrid and weights.type.dtype is INT8 and not weights.is_packed)
+    require(weights.type.dtype is INT8 and not weights.is_packed)
     require(grid and not any(grid.zero_points) and (isinstance(conv, DepthwiseConv2D) or not grid.per_channel))
     _, height, width, _ = conv.type.shape
     is_reused = isinstance(conv, DepthwiseConv2D) or height * width >= _LEAST_PIXELS

@@ -20,7 +20,7 @@ from circlefuse.ir import (
     constant,
     require,
 )
-from circlefuse.rewrite import Match, Replacement, rule
+from circlefuse.rewrite import Match, Replacement, follows, rule
 from circlefuse.rules.simplify.views import bypassing, in_shape
 from circlefuse.rules.views import affine, parameters, split_constant
 
@@ -98,7 +98,7 @@ def merge_reciprocal(op: ops.Mul | ops.Div, m: Match) -> Value:
     raise Decline
 
 
-@rule
+@rule(when=lambda op, m: m.peek(op.a, type(op)) or m.peek(op.b, type(op)))
 def merge_constant_operands(op: ops.Add | ops.Mul, m: Match) -> Value:
     """(x + a) + b  ⇒  x + (a + b)
 
@@ -124,7 +124,7 @@ def merge_constant_operands(op: ops.Add | ops.Mul, m: Match) -> Value:
     return replace(op, a=x, b=Const.from_raw(np.asarray(combine(a.raw, b.raw))))
 
 
-@rule
+@rule(when=follows(ops.Add))
 def fold_shift_into_summand(op: ops.Add | ops.Sub, m: Match) -> Value:
     """(W∗x + b + y) + t  ⇒  (W∗x + (b + t)) + y
 

@@ -18,15 +18,17 @@ _SPARE_BYTES = 1024
 _NEAR_TIE = 2.0**-22
 
 
-@rule(exact=True, activation=True)
+def _reads_only_constants(op: Op, m: Match) -> bool:
+    return set(map(type, op.input_tensors)) <= {Const}
+
+
+@rule(exact=True, activation=True, when=_reads_only_constants)
 def fold_constants(op: Op, m: Match) -> Replacement:
     """f(constants)  ⇒  a constant
 
     Float16 and quantized weights keep their encoding. A result that would make the file larger by
     more than 1 KiB stays an op, as does a division by zero or an integer overflow.
     """
-    for value in op.inputs:
-        require(value is None or isinstance(value, Const))
     data = [constant(value) for value in data_operands(op)]
     require(data)
     if isinstance(op, ops.Reshaping):

@@ -12,15 +12,20 @@ _HASHED_BYTES = 1024
 _NO_MEANING = ("inputs", "debug_metadata_index")
 
 
-@rule(exact=True, activation=True)
+def _shares_its_operands(op: Op, m: Match) -> bool:
+    for tensor in op.input_tensors:  # noqa: SIM110 - `all` takes twice as long, and this is asked of every op
+        if not isinstance(tensor, Const) and len(m.graph.users(tensor)) == 1:
+            return False
+    return True
+
+
+@rule(exact=True, activation=True, when=_shares_its_operands)
 def merge_duplicates(op: Op, m: Match) -> Replacement:
     """f(x), f(x)  ⇒  f(x) once
 
     Constants with the same contents count as the same operand.
     """
     computed = [tensor for tensor in op.input_tensors if not isinstance(tensor, Const)]
-    for tensor in computed:
-        require(len(m.readers(tensor)) > 1)
     numbering = _NUMBERINGS.get(m.graph) or _NUMBERINGS.setdefault(m.graph, _Numbering())
     if computed:
         numbering.enter_readers(computed[0], m.graph)

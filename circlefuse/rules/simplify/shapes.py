@@ -10,13 +10,12 @@ from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rules.simplify.dimensions import Dimension, ShapeArithmetic, Size, sizes_of
 
 
-@rule(exact=True, activation=True)
+@rule(exact=True, activation=True, when=lambda op, _: op.type.dtype in (INT32, INT64, BOOL) or op.kind == "ZEROS_LIKE")
 def fold_shape(op: Op, m: Match) -> Replacement:
     """f(shape(x))  ⇒  a constant
 
     Wherever the result depends on static dimensions alone, even if x has dynamic ones too.
     """
-    require(op.type.dtype in (INT32, INT64, BOOL) or op.kind == "ZEROS_LIKE")
     require(not all(isinstance(value, Const) for value in op.inputs) or op.kind in ("SHAPE", "RANK"))
     arithmetic = ShapeArithmetic(m)
     known = {
