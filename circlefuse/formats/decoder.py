@@ -7,35 +7,39 @@ each method takes the positions of many things, and gives their values in the sa
 import struct
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import numpy.typing as npt
 
 from circlefuse.errors import ModelError
 from circlefuse.formats.dialect import Dialect, Field
 from circlefuse.formats.wire import TAG, Foreign, Union, text
-from circlefuse.ir import Blob, Wire
+from circlefuse.ir import Array, Blob, Wire
 from circlefuse.ir.blob import Memory
 from circlefuse.limits import current_limits, exceeded
 
 _K = TypeVar("_K", bound=Hashable)
 _T = TypeVar("_T")
+_Positions: TypeAlias = npt.NDArray[np.int64]
 
-_U32 = struct.Struct("<I").unpack_from
-_I32 = struct.Struct("<i").unpack_from
 _WIDTHS = {code: struct.calcsize(f"<{code}") for code in "?bBhHiIqQfd"}
 _LIMITED = {"Operator": "ops", "Tensor": "tensors"}
 _OPTIONS = ("BuiltinOptions", "BuiltinOptions2")
 
 
-class _Plan(NamedTuple):
-    """How to read the tables that share one vtable."""
+@dataclass(frozen=True, eq=False)
+class _Plan:
+    """How to read the tables whose vtables are alike."""
 
-    unpack: Callable[[Memory, int], tuple[Any, ...]]
     size: int
     fields: tuple[tuple[Field, int], ...]
-    """What `unpack` gives, each with its offset in the table."""
-    unions: tuple[tuple[Field, int], ...]
+    """Each with its offset in the table."""
+    unions: tuple[tuple[Field, int, int], ...]
+    """Each with the offset of its tag, and its own or 0."""
     unknown: str | None
 
 
@@ -47,6 +51,11 @@ class Decoder:
         """Fields newer than the layout that cannot be carried over."""
         self._memory = memory
         self._dialect = dialect
+        self._numbers: dict[str, Array] = {
+            code: np.ndarray(max(len(memory) - width + 1, 0), f"<{code}", memory, strides=(1,))
+            for code, width in _WIDTHS.items()
+        }
+        """For each type, the number that starts at each byte of the file."""
         self._plans: dict[tuple[str, int], _Plan] = {}
         self._blobs: dict[tuple[int, int], Blob] = {}
         self._counts = Counter[str]()
@@ -55,8 +64,8 @@ class Decoder:
 
     def model(self) -> Wire:
         try:
-            return self._tables(_U32(self._memory, 0), "Model")[0]
-        except struct.error:
+            return self._tables(self._targets(np.zeros(1, np.int64)), "Model")[0]
+        except (IndexError, struct.error):
             raise _out_of_bounds() from None
 
     def blob(self, start: int, size: int) -> Blob:
@@ -78,40 +87,43 @@ class Decoder:
         if self._budget < 0:
             raise ModelError("the file is damaged: it refers to far more data than it holds")
 
-    def _tables(self, positions: Sequence[int], table: str) -> list[Wire]:
-        memory = self._memory
-        vtables = [position - _I32(memory, position)[0] for position in positions]
-        return _by_group(vtables, positions, lambda vtable, group: self._like_tables(group, self._plan(vtable, table)))
+    def _targets(self, offsets: _Positions) -> _Positions:
+        """Where the offsets at these positions point."""
+        targets: _Positions = offsets + self._numbers["I"][offsets]
+        return targets
 
-    def _like_tables(self, positions: Sequence[int], plan: _Plan) -> list[Wire]:
+    def _vtables(self, tables: _Positions) -> list[int]:
+        vtables: list[int] = (tables - self._numbers["i"][tables]).tolist()
+        return vtables
+
+    def _tables(self, positions: _Positions, table: str) -> list[Wire]:
+        vtables = self._vtables(positions)
+        plans = {vtable: self._plan(vtable, table) for vtable in dict.fromkeys(vtables)}
+        return _by_group(list(map(plans.__getitem__, vtables)), positions, self._like_tables)
+
+    def _like_tables(self, plan: _Plan, positions: _Positions) -> list[Wire]:
         if plan.unknown is not None:
             self.unknown[plan.unknown] = None
-        self._reach(max(positions) + plan.size, plan.size * len(positions))
-        memory, unpack = self._memory, plan.unpack
-        tables: list[Wire] = [{} for _ in positions]
-        cells = zip(*[unpack(memory, position) for position in positions], strict=True)
-        held: dict[str, Sequence[int]] = {}
-        for (field, offset), column in zip(plan.fields, cells, strict=True):
-            if field.kind in ("union", "tag"):
-                held[field.name] = column
-                continue
+        self._reach(int(positions.max()) + plan.size, plan.size * len(positions))
+        tables: list[Wire] = [{} for _ in range(len(positions))]
+        for field, offset in plan.fields:
             name = field.name
-            for fields, value in zip(tables, self._values(field, positions, offset, column), strict=True):
+            for fields, value in zip(tables, self._values(field, positions + offset), strict=True):
                 fields[name] = value
-        for field, offset in plan.unions:
-            tags = held.get(TAG + field.name, [0] * len(positions))
-            targets = _targets(positions, offset, held[field.name]) if field.name in held else [0] * len(positions)
-            for fields, tag, member in zip(tables, tags, self._unions(targets, tags, field.target), strict=True):
+        for field, tag_offset, offset in plan.unions:
+            name, tags = field.name, self._numbers["B"][positions + tag_offset]
+            targets = self._targets(positions + offset) * (tags != 0) if offset else np.zeros_like(positions)
+            members = self._unions(targets, tags.tolist(), field.target)
+            for fields, tag, member in zip(tables, tags.tolist(), members, strict=True):
                 if tag:
-                    fields[field.name] = member
+                    fields[name] = member
         return tables
 
-    def _values(self, field: Field, positions: Sequence[int], offset: int, cells: Sequence[Any]) -> Iterable[Any]:
-        if field.kind == "scalar":
-            return cells
-        if field.kind == "enum":
-            return map(self._dialect.names(field.target).get, cells, cells)
-        targets, memory = _targets(positions, offset, cells), self._memory
+    def _values(self, field: Field, cells: _Positions) -> Iterable[Any]:
+        if field.kind in ("scalar", "enum"):
+            numbers: list[Any] = self._numbers[field.code][cells].tolist()
+            return map(self._dialect.names(field.target).get, numbers, numbers) if field.kind == "enum" else numbers
+        targets, memory = self._targets(cells), self._memory
         if field.kind == "table":
             return self._tables(targets, field.target)
         if field.kind == "tables":
@@ -119,45 +131,41 @@ class Decoder:
         if field.kind == "vector":
             return self._vectors(targets, field.target)
         if field.kind == "bytes":
-            return self._shared_blobs(self._spans(targets, 1, cost=0))
-        spans = self._spans(targets, 1, cost=1 / 16, terminator=1)
-        return [text(memory[start : start + size]) for start, size in spans]
+            return self._shared_blobs(list(zip(*self._spans(targets, 1, cost=0), strict=True)))
+        starts, sizes = self._spans(targets, 1, cost=1 / 16, terminator=1)
+        return [text(memory[start : start + size]) for start, size in zip(starts, sizes, strict=True)]
 
-    def _spans(self, positions: Sequence[int], width: int, cost: float, terminator: int = 0) -> list[tuple[int, int]]:
-        """The start and the number of elements of vectors. `cost` is that of an element."""
-        memory = self._memory
-        spans = [(position + 4, _U32(memory, position)[0]) for position in positions]
-        end = max([start + length * width for start, length in spans])
-        self._reach(end + terminator, int(cost * sum([length for _, length in spans])))
-        return spans
+    def _spans(
+        self, positions: _Positions, width: int, cost: float, terminator: int = 0
+    ) -> tuple[list[int], list[int]]:
+        """The starts and the lengths of vectors. `cost` is that of an element."""
+        starts, lengths = positions + 4, self._numbers["I"][positions].astype(np.int64)
+        self._reach(int((starts + lengths * width).max()) + terminator, int(cost * lengths.sum()))
+        return starts.tolist(), lengths.tolist()
 
-    def _vectors(self, positions: Sequence[int], code: str) -> list[tuple[Any, ...]]:
-        memory, spans = self._memory, self._spans(positions, _WIDTHS[code], cost=1)
-        unpack = {length: _vector_struct(length, code).unpack_from for length in {length for _, length in spans}}
-        return [unpack[length](memory, start) for start, length in spans]
+    def _vectors(self, positions: _Positions, code: str) -> list[tuple[Any, ...]]:
+        memory, (starts, lengths) = self._memory, self._spans(positions, _WIDTHS[code], cost=1)
+        unpack = {length: _vector_struct(length, code).unpack_from for length in set(lengths)}
+        return [unpack[length](memory, start) for start, length in zip(starts, lengths, strict=True)]
 
-    def _vectors_of_tables(self, positions: Sequence[int], table: str) -> list[list[Wire]]:
-        vectors = self._vectors(positions, "I")
+    def _vectors_of_tables(self, positions: _Positions, table: str) -> list[list[Wire]]:
+        starts, lengths = self._spans(positions, 4, cost=1)
         if limit := _LIMITED.get(table):
-            self._counts[limit] += sum(map(len, vectors))
+            self._counts[limit] += sum(lengths)
             if self._counts[limit] > getattr(current_limits(), limit):
                 raise exceeded(limit, f"the model has at least {self._counts[limit]:,} {limit}")
-        targets = [
-            position + 4 * cell + distance
-            for position, distances in zip(positions, vectors, strict=True)
-            for cell, distance in enumerate(distances, 1)
-        ]
-        tables = iter(self._tables(targets, table))
-        return [list(islice(tables, len(distances))) for distances in vectors]
+        cells = [start + 4 * np.arange(length, dtype=np.int64) for start, length in zip(starts, lengths, strict=True)]
+        tables = iter(self._tables(self._targets(np.concatenate(cells)), table))
+        return [list(islice(tables, length)) for length in lengths]
 
-    def _unions(self, positions: Sequence[int], tags: Sequence[int], union: str) -> list[Union | Foreign | None]:
-        """Position 0 stands for a member that has a tag and no table."""
-        memory = self._memory
-        keys = [(t, p - _I32(memory, p)[0] if t and p else None) for t, p in zip(tags, positions, strict=True)]
+    def _unions(self, positions: _Positions, tags: Sequence[int], union: str) -> list[Union | Foreign | None]:
+        """Position 0 stands for a member that has no table."""
+        vtables = self._vtables(positions)
+        keys = [(t, v if p else None) for t, p, v in zip(tags, positions.tolist(), vtables, strict=True)]
         return _by_group(keys, positions, lambda key, group: self._members(group, union, *key))
 
     def _members(
-        self, positions: Sequence[int], union: str, tag: int, vtable: int | None
+        self, positions: _Positions, union: str, tag: int, vtable: int | None
     ) -> Sequence[Union | Foreign | None]:
         if not tag:
             return [None] * len(positions)
@@ -167,10 +175,10 @@ class Decoder:
                 return [Union(table, None)] * len(positions)
             plan = self._plan(vtable, table)
             if plan.unknown is None or union not in _OPTIONS:
-                return [Union(table, fields) for fields in self._like_tables(positions, plan)]
+                return [Union(table, fields) for fields in self._like_tables(plan, positions)]
             description = plan.unknown
         if union in _OPTIONS and vtable is not None:
-            return [self._foreign(position, vtable, description, tag) for position in positions]
+            return [self._foreign(position, vtable, description, tag) for position in positions.tolist()]
         self.unknown[description] = None  # it might hold tensor indices, as blockwise quantization does
         return [None] * len(positions)
 
@@ -181,7 +189,7 @@ class Decoder:
         # Four bytes may be a number or an offset. If they can be an offset, its target's extent is unknown.
         for offset in offsets:
             if offset and (position + offset) % 4 == 0 and offset + 4 <= size:
-                (distance,) = _U32(self._memory, position + offset)
+                distance = int(self._numbers["I"][position + offset])
                 if distance and distance % 4 == 0 and position + offset + distance < len(self._memory):
                     self.unknown[description] = None
         start = min(position, vtable) // 16 * 16
@@ -206,36 +214,28 @@ class Decoder:
 @lru_cache(maxsize=1024)  # some builders give each table a vtable of its own
 def _compile(dialect: Dialect, table: str, size: int, offsets: tuple[int, ...]) -> _Plan:
     layout = dialect.fields(table).values()
-    tags = [Field(f.slot - 1, TAG + f.name, "tag", "B", "", 0) for f in layout if f.kind == "union"]
-    by_slot = {field.slot: field for field in (*layout, *tags)}
+    tags = {f: Field(f.slot - 1, TAG + f.name, "tag", "B", "", 0) for f in layout if f.kind == "union"}
+    by_slot = {field.slot: field for field in (*layout, *tags.values())}
     present = sorted((offset, slot) for slot, offset in enumerate(offsets) if offset)
-    codes, cursor, unknown = "<", 0, None
-    found: list[tuple[Field, int]] = []
+    found: dict[Field, int] = {}
+    unknown = None
     for (offset, slot), (limit, _) in zip(present, [*present[1:], (size, 0)], strict=False):
         field = by_slot.get(slot)
         if field is None or offset < 4 or offset + _WIDTHS[field.code] > limit:
             unknown = f"field {slot} of {table}"
-            continue
-        codes += f"{offset - cursor}x{field.code}"
-        cursor = offset + _WIDTHS[field.code]
-        found.append((field, offset))
-    offset_of = {field.name: offset for field, offset in found}
-    unions = tuple((field, offset_of.get(field.name, 0)) for field in layout if TAG + field.name in offset_of)
-    return _Plan(struct.Struct(codes).unpack_from, size, tuple(found), unions, unknown)
+        else:
+            found[field] = offset
+    fields = tuple((field, offset) for field, offset in found.items() if field.kind not in ("union", "tag"))
+    unions = tuple((field, found[tag], found.get(field, 0)) for field, tag in tags.items() if tag in found)
+    return _Plan(size, fields, unions, unknown)
 
 
-def _targets(positions: Sequence[int], offset: int, distances: Sequence[int]) -> list[int]:
-    return [position + offset + distance for position, distance in zip(positions, distances, strict=True)]
-
-
-def _by_group(
-    keys: Sequence[_K], positions: Sequence[int], read: Callable[[_K, Sequence[int]], Iterable[_T]]
-) -> list[_T]:
+def _by_group(keys: Sequence[_K], positions: _Positions, read: Callable[[_K, _Positions], Iterable[_T]]) -> list[_T]:
     """Read the positions that have the same key together."""
     groups: defaultdict[_K, list[int]] = defaultdict(list)
-    for key, position in zip(keys, positions, strict=True):
-        groups[key].append(position)
-    values = {key: iter(read(key, group)) for key, group in groups.items()}
+    for index, key in enumerate(keys):
+        groups[key].append(index)
+    values = {key: iter(read(key, positions[group])) for key, group in groups.items()}
     return list(map(next, map(values.__getitem__, keys)))
 
 
