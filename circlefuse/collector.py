@@ -1,4 +1,4 @@
-"""Python's cycle collector walks every object of a large graph again and again, and finds nothing."""
+"""Sparing a large graph the work of Python's memory management."""
 
 import gc
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
+    """The cycle collector would walk every object again and again, and find nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -14,3 +15,9 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def leave_to_exit(value: object) -> None:
+    """Never free `value` object by object. In a cycle it waits for the collector, which a command keeps off."""
+    cycle: list[object] = [value]
+    cycle.append(cycle)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from circlefuse.cli import console, options, runtime_options
+from circlefuse.collector import leave_to_exit
 from circlefuse.errors import UsageError
 
 _OUTPUT = "Output"
@@ -118,6 +119,7 @@ def _optimize_one(model: Path, output: Path, views: dict[Path, str], settings: d
             console.write_text(path, content if isinstance(content, str) else console.as_json(content))
         result.save(output)  # last, so that after any error the destination is as it was
     console.show(render_report(report))
+    leave_to_exit(result)
 
 
 def _optimize_many(

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 from circlefuse.errors import ConversionError
@@ -22,8 +23,9 @@ class _Plan(NamedTuple):
     vtable: int
     alignment: int
     pack: Callable[..., bytes]
+    """Takes the distance to the vtable and the cells, and leaves room for the references."""
     cells: tuple[tuple[str, Callable[[Any], Any] | None], ...]
-    """For each thing that the table itself holds: its field, and how to make a number of it."""
+    """For each number that the table itself holds: its field, and how to make a number of it."""
     references: tuple[tuple[Field, int], ...]
     unions: tuple[str, ...]
     foreign: tuple[str, ...]
@@ -147,23 +149,22 @@ class Encoder:
         self._head += bytes(len(self._head) % 2)
         vtable = len(self._head)
         self._head += struct.pack(f"<{2 + len(slots)}H", 4 + 2 * len(slots), struct.calcsize(codes), *slots)
+        packed = "<i" + "".join(f"{struct.calcsize(f.code)}x" if _is_reference(table, f) else f.code for f in fields)
         plan = self._plans[key] = _Plan(
             vtable,
             8 if fields and fields[0].code in "qQd" else 4,
-            struct.Struct(codes).pack,
-            tuple((field.name, self._numbering(table, field)) for field in fields),
+            struct.Struct(packed).pack,
+            tuple((field.name, self._numbering(field)) for field in fields if not _is_reference(table, field)),
             tuple((f, offset) for f, offset in zip(fields, offsets, strict=True) if _is_reference(table, f)),
             unions,
             tuple(name for name in names if name not in layout and name not in tags),
         )
         return plan
 
-    def _numbering(self, table: str, field: Field) -> Callable[[Any], Any] | None:
+    def _numbering(self, field: Field) -> Callable[[Any], Any] | None:
         if field.kind == "enum":
-            return lambda value: self.number(field.target, value)
-        if field.kind == "tag":
-            return lambda value: self._tag(field.target, value)
-        return (lambda _: 0) if _is_reference(table, field) else None
+            return cache(partial(self.number, field.target))
+        return partial(self._tag, field.target) if field.kind == "tag" else None
 
     def _tag(self, union: str, value: Union | Foreign) -> int:
         if isinstance(value, Union):

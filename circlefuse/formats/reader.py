@@ -1,6 +1,7 @@
 """From a file's bytes to a `Model`."""
 
 from collections.abc import Collection, Sequence
+from operator import attrgetter
 from typing import TypeVar
 
 from circlefuse.collector import collector_paused
@@ -41,6 +42,8 @@ from circlefuse.ops.effects import may_have_effect
 from circlefuse.ops.shapes import settle_types
 
 _T = TypeVar("_T")
+
+_is_variable = attrgetter("is_variable")
 
 _DEEPEST_COMPOSITE = 16  # deeper ones stay opaque
 _KNOWN_CUSTOM_OPS = (Erf.kind, FlexErf.kind)
@@ -153,7 +156,7 @@ class _Reader:
         ]
         self._used_blobs.update([tensor.blob for tensor in tensors])
         self._require_rank(tensors)
-        doubt_scalars([_at(tensors, i, "tensor") for i in input_indices], tensors)
+        doubt_scalars(_tensors_at(tensors, input_indices), tensors)
         output_indices = wire.pop("outputs", ())
         ports = {*input_indices, *output_indices}
         ops = [self._read_op(o, tensors, ports, index, i, i in ordered) for i, o in enumerate(operators)]
@@ -163,7 +166,7 @@ class _Reader:
             # Compressed and compiled models keep other things in their buffers.
             if tensor.blob is not None and not self._frozen:
                 require_whole(tensor)
-        inputs, outputs = ([_at(tensors, i, "tensor") for i in indices] for indices in (input_indices, output_indices))
+        inputs, outputs = _tensors_at(tensors, input_indices), _tensors_at(tensors, output_indices)
         graph = Graph(inputs, outputs, ops, wire.pop("name", ""))
         graph.wire, graph.declared = wire, tensors
         graph.undefined = {t for i, t in enumerate(tensors) if i not in computed and not isinstance(t, Const)}
@@ -181,14 +184,13 @@ class _Reader:
     ) -> Op:
         kind, version = _at(self._kinds, wire.pop("opcode_index", 0), "operator code")
         output_indices = wire.pop("outputs", ())
-        inputs = [None if i == -1 else _at(tensors, i, "tensor") for i in wire.get("inputs", ())]
-        outputs = tuple([_at(tensors, i, "tensor") for i in output_indices])
+        inputs, outputs = _operands_at(tensors, wire.get("inputs", ())), _tensors_at(tensors, output_indices)
         if kind in _COMPILED_OPS:
             self._frozen.append(f"it is already compiled ({kind.removeprefix('CUSTOM:')})")
         if not (is_plain := _PLAIN_FIELDS.issuperset(wire)):
             self._link(wire, tensors)
             is_plain = not any(wire[name] for name in wire.keys() - _PLAIN_FIELDS)
-        has_effect = is_ordered or bool([t for t in (*inputs, *outputs) if t and t.is_variable])
+        has_effect = is_ordered or any(map(_is_variable, filter(None, inputs + outputs)))
         if kind in _KNOWN_CUSTOM_OPS:  # their custom options only repeat the types, and travel in `wire`
             is_plain = True
         else:
@@ -204,7 +206,7 @@ class _Reader:
             op.outputs = outputs
         if op is None or not (isinstance(op, Decode) or settle_types(op)):
             was_ill_formed = op is not None
-            op = Opaque(tuple(inputs), kind, has_effect)
+            op = Opaque(inputs, kind, has_effect)
             op.outputs = outputs
             if not was_ill_formed:
                 settle_types(op)
@@ -218,7 +220,7 @@ class _Reader:
     def _link(self, wire: Wire, tensors: list[Tensor]) -> None:
         """Turn the indices and offsets that an operator holds into what they stand for."""
         if "intermediates" in wire:
-            wire["intermediates"] = [_at(tensors, i, "tensor") for i in wire["intermediates"]]
+            wire["intermediates"] = _tensors_at(tensors, wire["intermediates"])
         offset = wire.pop("large_custom_options_offset", 0)
         if offset > 1:
             wire["large_custom_options_offset"] = Outside(
@@ -272,6 +274,15 @@ def _find_spare_tensors(graph: Graph) -> None:
         if tensor.companions:
             used.update(tensor.companions.values())
     graph.spare = set(graph.declared) - used
+
+
+def _tensors_at(tensors: Sequence[Tensor], indices: Sequence[int]) -> tuple[Tensor, ...]:
+    return tuple([_at(tensors, i, "tensor") for i in indices])
+
+
+def _operands_at(tensors: Sequence[Tensor], indices: Sequence[int]) -> tuple[Tensor | None, ...]:
+    """−1 stands for one that is left out."""
+    return tuple([None if i == -1 else _at(tensors, i, "tensor") for i in indices])
 
 
 def _at(items: Sequence[_T], index: int, what: str) -> _T:

@@ -53,8 +53,8 @@ class Placer:
 
     def place(self, op: Op, name: str, finish: Callable[[Op], Op] = lambda op: op) -> list[Op]:
         """Place an op whose operands are placed. It comes last, after any decoders that it needs."""
-        outputs = tuple(self.claims.get((op, i)) or Tensor(type, name) for i, type in enumerate(op.types))
-        inputs = [None if value is None else self.tensor(value) for value in op.inputs]
+        outputs = tuple([self.claims.get((op, i)) or Tensor(type, name) for i, type in enumerate(op.types)])
+        inputs = [value if value is None or isinstance(value, Tensor) else self.tensor(value) for value in op.inputs]
         placed = self._placed[op] = finish(op.rewired(inputs, outputs))
         ops = []
         for index, operand in enumerate(placed.inputs):

@@ -117,22 +117,21 @@ class Op(Value):
         return op
 
     def rewired(self, inputs: Sequence[Value | None], outputs: tuple[Tensor, ...]) -> Self:
-        op = object.__new__(type(self))
-        fields = op.__dict__ = self.__dict__.copy()
-        fields["inputs"] = inputs = tuple(inputs)
+        fields = {**self.__dict__, "outputs": outputs, "is_cleared": False}
         fields.pop("input_tensors", None)
-        if self.is_variadic:
-            fields[self.operand_names[0]] = inputs
-        else:
-            fields.update(zip(self.operand_names, inputs, strict=True))
-        op.outputs, op.is_cleared = outputs, False
-        return op
+        return self._assembled(fields, tuple(inputs))
 
     @classmethod
     def of_operands(cls, inputs: tuple[Tensor | None, ...], options: Mapping[str, Any]) -> Self:
         """The reader's constructor: operands in the formats' order, and every option by name."""
-        op = cls(inputs, **options) if cls.is_variadic else cls(*inputs, **options)  # type: ignore[call-arg]
-        op.__dict__.update(inputs=inputs, input_tensors=list(filter(None, inputs)))
+        return cls._assembled({**options, "input_tensors": list(filter(None, inputs))}, inputs)
+
+    @classmethod
+    def _assembled(cls, fields: dict[str, Any], inputs: tuple[Value | None, ...]) -> Self:
+        op = object.__new__(cls)
+        op.__dict__ = fields
+        fields["inputs"] = inputs
+        fields.update(zip(cls.operand_names, (inputs,) if cls.is_variadic else inputs, strict=True))
         return op
 
     def __repr__(self) -> str:

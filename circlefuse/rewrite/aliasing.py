@@ -29,10 +29,10 @@ def require_no_overwriting(patch: Patch, graph: Graph) -> None:
     readers only at the two ends of such a chain. So if a tensor in the middle has a later reader, and also reaches
     arithmetic through a RESHAPE, that reader sees the overwritten values.
     """
-    moved = {after: graph.position(before) for before, after in patch.rewired.items()}
-    after = _View(graph, {*patch.old, *patch.rewired}, patch.new | moved)
+    placed = patch.placed(graph)
+    after = _View(graph, {*patch.old, *patch.rewired}, placed)
     before = _View(graph, set(), {})
-    touched = dict.fromkeys(t for op in (*patch.old, *patch.new, *moved) for t in (*op.input_tensors, *op.outputs))
+    touched = dict.fromkeys(t for op in (*patch.old, *placed) for t in (*op.input_tensors, *op.outputs))
     for tensor in (shared for start in touched for shared in after.reshaped_from(start)):
         if after.is_overwritten(tensor):
             require(before.is_overwritten(tensor), f"LiteRT would overwrite {tensor.name} before its last reader")

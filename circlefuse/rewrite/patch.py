@@ -27,5 +27,10 @@ class Patch:
     """It is not exact, and what it changes is quantized, here or further on."""
 
     def apply(self, graph: Graph) -> None:
-        moved = {after: graph.position(before) for before, after in self.rewired.items()}
-        graph.replace([*self.old, *self.rewired], self.new | moved)
+        graph.replace([*self.old, *self.rewired], self.placed(graph))
+
+    def placed(self, graph: Graph) -> dict[Op, Position]:
+        """Every op that the patch puts in, new or rewired, with its position."""
+        if not self.rewired:
+            return self.new
+        return self.new | {after: graph.position(before) for before, after in self.rewired.items()}

@@ -1,6 +1,6 @@
 """From a rule's replacement to a patch."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
 
 from circlefuse.ir import Const, Decline, Decode, Graph, Op, Opaque, Origin, Tensor, Value, require
@@ -11,6 +11,8 @@ from circlefuse.ops import Erf, Movement, reshape
 from circlefuse.rewrite.match import Match, is_rewritable
 from circlefuse.rewrite.patch import Patch
 from circlefuse.rewrite.storage import store_float, store_literals, stores_float16
+
+_origin_of: Callable[[Op], Origin] = attrgetter("origin")
 
 
 def make_patch(rule: str, subgraph: int, step: int, m: Match, results: Mapping[Tensor, Value]) -> Patch:
@@ -34,12 +36,15 @@ class _Patcher:
     def patch(self, rule: str, subgraph: int, step: int) -> Patch:
         needed = {tensor: self._claim(tensor, value) for tensor, value in self._needed_results().items()}
         self._place(needed)
-        results = {tensor: self._placer.tensor(value) for tensor, value in needed.items()}
-        for tensor, result in results.items():
-            self._redirect(tensor, result)
+        results = {}
+        for tensor, value in needed.items():
+            results[tensor] = self._placer.tensor(value)
+            self._redirect(tensor, results[tensor])
         old = self._dying(results.values())
         self._require_absorbed(old)
-        eliminated = self._assign_origins(old, rule, step)
+        replaced = dict.fromkeys(self._matched + [op for op in old if isinstance(op, Decode)])
+        self._pass_on_versions(replaced)
+        eliminated = self._assign_origins(replaced, old, rule, step)
         root, exact = self._match.root, self._match.exact
         return Patch(
             rule, subgraph, root, self._matched, list(old), self._new, results, self._rewired(old), eliminated, exact
@@ -90,10 +95,12 @@ class _Patcher:
                     ops += placer.place(op, f"{tensor.name}/{op.kind.lower()}", self._stored)
             if isinstance(value, Const) and tensor in needed:
                 ops += placer.decoders(value, tensor.name)
+        written: set[Tensor] = set()
         for owner, ops in by_owner.items():
             at = graph.position(owner)
-            self._new.update({ops[0]: at} if len(ops) == 1 else {op: (*at, i) for i, op in enumerate(ops)})
-        written = {tensor for op in self._new for tensor in op.outputs}
+            for index, op in enumerate(ops):
+                self._new[op] = at if len(ops) == 1 else (*at, index)
+                written.update(op.outputs)
         for op, position in self._new.items():
             for tensor in op.input_tensors:
                 if tensor not in written:
@@ -169,25 +176,29 @@ class _Patcher:
             for op in neighbours
         }
 
-    def _assign_origins(self, old: Mapping[Op, None], rule: str, step: int) -> list[Origin]:
-        """New ops get the union of what they replace. In a region, an op that is only moved keeps its own."""
-        replaced = dict.fromkeys(self._matched + [op for op in old if isinstance(op, Decode)])
-        union = Origin((), tuple([op.origin for op in replaced]), rule, step)
-        versions = {op.kind: op.version for op in sorted(replaced, key=attrgetter("version"))}
-        shared = {Op.origin, *(union.parents if len(self._results) == 1 else ())}
-        known = {*union.parents, *[op.origin for op in old]}
-        carried = set()
+    def _pass_on_versions(self, replaced: Iterable[Op]) -> None:
+        versions: dict[str, int] = {}
+        for op in replaced:
+            if op.version > versions.get(op.kind, 1):
+                versions[op.kind] = op.version
         for op in self._new:
             op.version = max(op.version, versions.get(op.kind, 1))
+            if not isinstance(op, (Opaque, Erf)):
+                op.wire = None  # the others' options are in their records
+
+    def _assign_origins(self, replaced: Iterable[Op], old: Mapping[Op, None], rule: str, step: int) -> list[Origin]:
+        """New ops get the union of what they replace. In a region, an op that is only moved keeps its own."""
+        union = Origin((), tuple(map(_origin_of, replaced)), rule, step)
+        shared = {Op.origin, *(union.parents if len(self._results) == 1 else ())}
+        known = {*union.parents, *map(_origin_of, old)}
+        carried: set[Origin] = set()
+        for op in self._new:
             if op.origin in shared:
                 op.origin = union
             else:  # an op from a decomposition comes from its composite too
                 op.origin = Origin((), (op.origin, *(() if op.origin in known else union.parents)), rule, step)
-            if not isinstance(op, (Opaque, Erf)):
-                op.wire = None  # the others' options are in their records
-            carried.add(op.origin)
-        parents = {parent for origin in carried for parent in origin.parents}
-        return [op.origin for op in old if op.origin not in parents]
+            carried.update(op.origin.parents)
+        return [op.origin for op in old if op.origin not in carried]
 
 
 def _replaceable_producer(graph: Graph, tensor: Tensor) -> Op:
