@@ -94,7 +94,7 @@ class _Checker:
     def _trial(self, subject: str, calls: list[Call]) -> _Run:
         return _Run(subject, calls, self._observe(calls, BUILTIN))
 
-    def _on_grid(self, call: Call, rng: np.random.Generator | None = None) -> Call:
+    def _on_grid(self, call: Call, rng: "np.random.Generator | None" = None) -> Call:
         """The source gets only numbers that a newly quantized input can hold; with `rng`, from all of its range."""
         graph, entry = self._entry(self._source, call)
         planned, inputs = {graph.declared[port.source]: port for port in entry.ports["input"]}, dict(call.inputs)

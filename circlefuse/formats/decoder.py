@@ -5,25 +5,23 @@ each method takes the positions of many things, and gives their values in the sa
 """
 
 import struct
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
 from circlefuse.errors import ModelError
 from circlefuse.formats.dialect import Dialect, Field
-from circlefuse.formats.wire import TAG, Foreign, Union, text
+from circlefuse.formats.wire import TAG, Foreign, Union, by_group, text, vector_layout
 from circlefuse.ir import Array, Blob, Wire
 from circlefuse.ir.blob import Memory
 from circlefuse.limits import current_limits, exceeded
 
-_K = TypeVar("_K", bound=Hashable)
-_T = TypeVar("_T")
 _Positions: TypeAlias = npt.NDArray[np.int64]
 
 _WIDTHS = {code: struct.calcsize(f"<{code}") for code in "?bBhHiIqQfd"}
@@ -99,7 +97,7 @@ class Decoder:
     def _tables(self, positions: _Positions, table: str) -> list[Wire]:
         vtables = self._vtables(positions)
         plans = {vtable: self._plan(vtable, table) for vtable in dict.fromkeys(vtables)}
-        return _by_group(list(map(plans.__getitem__, vtables)), positions, self._like_tables)
+        return by_group([*map(plans.__getitem__, vtables)], lambda plan, at: self._like_tables(plan, positions[at]))
 
     def _like_tables(self, plan: _Plan, positions: _Positions) -> list[Wire]:
         if plan.unknown is not None:
@@ -145,7 +143,7 @@ class Decoder:
 
     def _vectors(self, positions: _Positions, code: str) -> list[tuple[Any, ...]]:
         memory, (starts, lengths) = self._memory, self._spans(positions, _WIDTHS[code], cost=1)
-        unpack = {length: _vector_struct(length, code).unpack_from for length in set(lengths)}
+        unpack = {length: vector_layout(length, code).unpack_from for length in set(lengths)}
         return [unpack[length](memory, start) for start, length in zip(starts, lengths, strict=True)]
 
     def _vectors_of_tables(self, positions: _Positions, table: str) -> list[list[Wire]]:
@@ -162,7 +160,7 @@ class Decoder:
         """Position 0 stands for a member that has no table."""
         vtables = self._vtables(positions)
         keys = [(t, v if p else None) for t, p, v in zip(tags, positions.tolist(), vtables, strict=True)]
-        return _by_group(keys, positions, lambda key, group: self._members(group, union, *key))
+        return by_group(keys, lambda key, at: self._members(positions[at], union, *key))
 
     def _members(
         self, positions: _Positions, union: str, tag: int, vtable: int | None
@@ -228,20 +226,6 @@ def _compile(dialect: Dialect, table: str, size: int, offsets: tuple[int, ...]) 
     fields = tuple((field, offset) for field, offset in found.items() if field.kind not in ("union", "tag"))
     unions = tuple((field, found[tag], found.get(field, 0)) for field, tag in tags.items() if tag in found)
     return _Plan(size, fields, unions, unknown)
-
-
-def _by_group(keys: Sequence[_K], positions: _Positions, read: Callable[[_K, _Positions], Iterable[_T]]) -> list[_T]:
-    """Read the positions that have the same key together."""
-    groups: defaultdict[_K, list[int]] = defaultdict(list)
-    for index, key in enumerate(keys):
-        groups[key].append(index)
-    values = {key: iter(read(key, positions[group])) for key, group in groups.items()}
-    return list(map(next, map(values.__getitem__, keys)))
-
-
-@lru_cache(maxsize=256)
-def _vector_struct(length: int, code: str) -> struct.Struct:
-    return struct.Struct(f"<{length}{code}")
 
 
 def _out_of_bounds() -> ModelError:

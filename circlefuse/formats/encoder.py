@@ -1,20 +1,24 @@
-"""From plain data to a flatbuffer, written front to back so that weights can be streamed last."""
+"""From plain data to a flatbuffer, written front to back so that weights can be streamed last.
+
+As in the decoder, like tables go a field at a time: each method takes many things, and gives their positions.
+"""
 
 import struct
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain, islice, repeat
+from operator import itemgetter, sub
 from typing import Any, NamedTuple, TypeAlias
 
 from circlefuse.errors import ConversionError
 from circlefuse.formats.dialect import Dialect, Field
-from circlefuse.formats.wire import TAG, Foreign, Outside, Union, raw_text
+from circlefuse.formats.wire import TAG, Foreign, Outside, Union, by_group, raw_text, vector_layout
 from circlefuse.ir import Blob, Wire
 
 ALIGNMENT = 16
 MAX_FLATBUFFER_BYTES = 2**31 - 1
 
 _U32 = struct.Struct("<I")
-_PADDING = [bytes(size) for size in range(8)]
+_OUTSIDE = (("Buffer", "offset"), ("Operator", "large_custom_options_offset"))
 
 
 class _Plan(NamedTuple):
@@ -22,11 +26,10 @@ class _Plan(NamedTuple):
 
     vtable: int
     alignment: int
-    pack: Callable[..., bytes]
-    """Takes the distance to the vtable and the cells, and leaves room for the references."""
-    cells: tuple[tuple[str, Callable[[Any], Any] | None], ...]
-    """For each number that the table itself holds: its field, and how to make a number of it."""
-    references: tuple[tuple[Field, int], ...]
+    layout: struct.Struct
+    """The distance to the vtable, the fields, and padding up to the next table."""
+    fields: tuple[tuple[Field, int], ...]
+    """Each with its offset in the table."""
     unions: tuple[str, ...]
     foreign: tuple[str, ...]
     """Fields that the dialect lacks."""
@@ -43,7 +46,7 @@ class Encoder:
         self._dialect = dialect
         self._origin = origin
         self._head = bytearray(4) + dialect.identifier
-        self._plans: dict[tuple[str, ...], _Plan] = {}
+        self._plans: dict[tuple[str, tuple[str, ...]], _Plan] = {}
         self._shared: dict[tuple[str, tuple[int, ...]], list[int]] = {}
         self._inside: dict[_Payload, list[int]] = {}
         self._outside: dict[Blob, list[int]] = {}
@@ -51,10 +54,10 @@ class Encoder:
     def encode(self, model: Wire) -> list[bytes | Blob]:
         """The file's contents, in pieces."""
         head = self._head
-        _U32.pack_into(head, 0, self._table(model, "Model"))
+        _U32.pack_into(head, 0, *self._tables([model], "Model"))
         # Per-channel zero points are eight bytes of zero for each channel of each tensor: write them once.
         for (code, values), references in self._shared.items():
-            target = self._numbers(code, values)
+            (target,) = self._numbers(code, [values])
             for reference in references:
                 _U32.pack_into(head, reference, target - reference)
         pieces: list[bytes | Blob] = []
@@ -76,65 +79,95 @@ class Encoder:
             end += len(gap) + blob.size
         return [bytes(head), *pieces]
 
-    def _table(self, fields: Wire, table: str) -> int:
-        key = (table, *fields)
-        vtable, alignment, pack, cells, references, unions, foreign = self._plans.get(key) or self._compile(key)
-        for name in unions:  # without a table runtimes take zeros, and with an empty one the schema's defaults
-            if isinstance(fields[name], Union) and fields[name].fields is None:
-                return self._table({TAG + k if k == name else k: value for k, value in fields.items()}, table)
-        for name in foreign:
-            if fields[name] not in (self._origin.fields(table)[name].default, [], ()):
+    def _tables(self, tables: Sequence[Wire], table: str) -> list[int]:
+        return by_group(
+            [*map(tuple, tables)], lambda names, at: self._like_tables([tables[i] for i in at], table, names)
+        )
+
+    def _like_tables(self, tables: Sequence[Wire], table: str, names: tuple[str, ...]) -> Iterable[int]:
+        plan = self._plans.get((table, names)) or self._compile(table, names)
+        if any(_is_bare(fields[name]) for name in plan.unions for fields in tables):
+            return self._tables([{TAG + k if _is_bare(v) else k: v for k, v in t.items()} for t in tables], table)
+        for name in plan.foreign:
+            if any(fields[name] not in (self._origin.fields(table)[name].default, [], ()) for fields in tables):
                 raise self._cannot_hold(f"the field {table}.{name}")
-        head = self._head
-        head += _PADDING[-(len(head) + 4) % alignment]
-        position = len(head)
-        head += pack(position - vtable, *[fields[n] if number is None else number(fields[n]) for n, number in cells])
-        for (_, name, kind, _, member, _), offset in references:
-            value, reference = fields[name], position + offset
-            if name == "zero_point":
-                self._shared.setdefault((member, tuple(value)), []).append(reference)
-            elif (target := self._referent(kind, member, value)) is None:
-                self._defer(reference, value)
-            else:
-                _U32.pack_into(head, reference, target - reference)
-        return position
+        size = plan.layout.size
+        start = self._append(bytes(size * len(tables)), plan.alignment)
+        end = len(self._head)
+        columns = [
+            self._column(
+                table, field, [*map(itemgetter(field.name), tables)], range(start + offset, end + offset, size)
+            )
+            for field, offset in plan.fields
+        ]
+        to_vtable = range(start - plan.vtable, end - plan.vtable, size)
+        self._head[start:end] = b"".join(map(plan.layout.pack, to_vtable, *columns))
+        return range(start, end, size)
 
-    def _referent(self, kind: str, member: str, value: Any) -> int | None:
-        """Write what a field refers to, and give its position; None if it must wait for the end."""
+    def _column(self, table: str, field: Field, values: list[Any], cells: Sequence[int]) -> Iterable[Any]:
+        """The numbers that the cells at these positions hold. What they refer to is written now, or deferred."""
+        _, name, kind, _, member, _ = field
+        if kind == "bytes" or (table, name) in _OUTSIDE:
+            return self._deferred(values, cells)
+        if kind == "scalar":
+            return values
+        if kind == "enum":
+            return map({value: self.number(member, value) for value in dict.fromkeys(values)}.get, values)
+        if kind == "tag":
+            return [self._tag(member, value) for value in values]
+        if kind == "union":
+            keys = [value.table if isinstance(value, Union) else None for value in values]
+            return by_group(keys, lambda key, at: self._members(key, [values[i] for i in at], [cells[i] for i in at]))
+        if name == "zero_point":
+            for value, cell in zip(values, cells, strict=True):
+                self._shared.setdefault((member, tuple(value)), []).append(cell)
+            return repeat(0)
+        return map(sub, self._referents(kind, member, values), cells)
+
+    def _members(self, table: str | None, members: Sequence[Any], cells: Sequence[int]) -> Iterable[int]:
+        if table is None:
+            return self._deferred(members, cells)
+        return map(sub, self._tables([member.fields for member in members], table), cells)
+
+    def _referents(self, kind: str, member: str, values: Sequence[Any]) -> list[int]:
         if kind == "vector":
-            return self._numbers(member, value)
+            return self._numbers(member, values)
         if kind == "string":
-            raw = raw_text(value)
-            return self._vector(_U32.pack(len(raw)) + raw + b"\0")
+            return self._vectors([_U32.pack(len(raw)) + raw + b"\0" for raw in map(raw_text, values)])
         if kind == "table":
-            return self._table(value, member)
-        if kind == "tables":
-            start = self._numbers("I", [0] * len(value))
-            distances = [self._table(fields, member) - start - 4 * cell for cell, fields in enumerate(value, 1)]
-            struct.pack_into(f"<{len(value)}I", self._head, start + 4, *distances)
-            return start
-        return self._table(value.fields or {}, value.table) if isinstance(value, Union) else None
+            return self._tables(values, member)
+        starts = self._numbers("I", [[0] * len(tables) for tables in values])
+        positions = iter(self._tables([*chain.from_iterable(values)], member))
+        for start, count in zip(starts, map(len, values), strict=True):
+            distances = map(sub, islice(positions, count), range(start + 4, start + 4 + 4 * count, 4))
+            vector_layout(count, "I").pack_into(self._head, start + 4, *distances)
+        return starts
 
-    def _defer(self, reference: int, value: Blob | Foreign | Outside) -> None:
-        if isinstance(value, Outside):
-            self._outside.setdefault(value.blob, []).append(reference)
-        elif isinstance(value, Foreign):
-            self._inside.setdefault((value.span, value.position - value.span.start), []).append(reference)
-        else:
-            self._inside.setdefault((value, None), []).append(reference)
+    def _deferred(self, values: Iterable[Blob | Foreign | Outside], cells: Sequence[int]) -> Iterable[int]:
+        for value, cell in zip(values, cells, strict=True):
+            if isinstance(value, Blob):
+                self._inside.setdefault((value, None), []).append(cell)
+            elif isinstance(value, Foreign):
+                self._inside.setdefault((value.span, value.position - value.span.start), []).append(cell)
+            else:
+                self._outside.setdefault(value.blob, []).append(cell)
+        return repeat(0)
 
-    def _numbers(self, code: str, values: Sequence[float]) -> int:
-        return self._vector(struct.pack(f"<I{len(values)}{code}", len(values), *values), 8 if code in "qQd" else 4)
+    def _numbers(self, code: str, vectors: Iterable[Sequence[float]]) -> list[int]:
+        records = [_U32.pack(len(values)) + vector_layout(len(values), code).pack(*values) for values in vectors]
+        return self._vectors(records, max(struct.calcsize(code), 4))
 
-    def _vector(self, data: bytes, alignment: int = 4) -> int:
-        """`data` begins with the length, and what follows that is aligned."""
-        head = self._head
-        head += _PADDING[-(len(head) + 4) % alignment]
-        head += data
-        return len(head) - len(data)
+    def _vectors(self, records: Iterable[bytes], alignment: int = 4) -> list[int]:
+        """Each record begins with its length."""
+        padded = [record + bytes(-len(record) % alignment) for record in records]
+        return [*accumulate(map(len, padded), initial=self._append(b"".join(padded), alignment))][:-1]
 
-    def _compile(self, key: tuple[str, ...]) -> _Plan:
-        table, *names = key
+    def _append(self, data: bytes, alignment: int) -> int:
+        """What follows the first four bytes of `data` is aligned."""
+        self._head += bytes(-(len(self._head) + 4) % alignment) + data
+        return len(self._head) - len(data)
+
+    def _compile(self, table: str, names: tuple[str, ...]) -> _Plan:
         layout = self._dialect.fields(table)
         fields = [layout[name] for name in names if name in layout]
         unions = tuple(field.name for field in fields if field.kind == "union")
@@ -142,29 +175,20 @@ class Encoder:
         fields += [f._replace(slot=f.slot - 1, name=name, kind="tag", code="B") for name, f in tags.items()]
         fields.sort(key=lambda field: (-struct.calcsize(field.code), field.slot))  # widest first needs no padding
         codes = "<i" + "".join(field.code for field in fields)
-        offsets = [struct.calcsize(codes[: 2 + i]) for i in range(len(fields))]
+        *offsets, size = [struct.calcsize(codes[: 2 + i]) for i in range(len(fields) + 1)]
         slots = [0] * (1 + max((field.slot for field in fields), default=-1))
         for field, offset in zip(fields, offsets, strict=True):
             slots[field.slot] = offset
-        self._head += bytes(len(self._head) % 2)
-        vtable = len(self._head)
-        self._head += struct.pack(f"<{2 + len(slots)}H", 4 + 2 * len(slots), struct.calcsize(codes), *slots)
-        packed = "<i" + "".join(f"{struct.calcsize(f.code)}x" if _is_reference(table, f) else f.code for f in fields)
-        plan = self._plans[key] = _Plan(
-            vtable,
-            8 if fields and fields[0].code in "qQd" else 4,
-            struct.Struct(packed).pack,
-            tuple((field.name, self._numbering(field)) for field in fields if not _is_reference(table, field)),
-            tuple((f, offset) for f, offset in zip(fields, offsets, strict=True) if _is_reference(table, f)),
+        alignment = 8 if fields and fields[0].code in "qQd" else 4
+        plan = self._plans[table, names] = _Plan(
+            self._append(vector_layout(2 + len(slots), "H").pack(4 + 2 * len(slots), size, *slots), 2),
+            alignment,
+            struct.Struct(f"{codes}{-size % alignment}x"),
+            tuple(zip(fields, offsets, strict=True)),
             unions,
             tuple(name for name in names if name not in layout and name not in tags),
         )
         return plan
-
-    def _numbering(self, field: Field) -> Callable[[Any], Any] | None:
-        if field.kind == "enum":
-            return cache(partial(self.number, field.target))
-        return partial(self._tag, field.target) if field.kind == "tag" else None
 
     def _tag(self, union: str, value: Union | Foreign) -> int:
         if isinstance(value, Union):
@@ -185,6 +209,6 @@ class Encoder:
         return ConversionError(f"the {self._dialect.title} format cannot hold {what}")
 
 
-def _is_reference(table: str, field: Field) -> bool:
-    is_outside = (table, field.name) in (("Buffer", "offset"), ("Operator", "large_custom_options_offset"))
-    return is_outside or field.kind not in ("scalar", "enum", "tag")
+def _is_bare(value: object) -> bool:
+    """A union's tag without a table. Runtimes then take zeros, and with an empty table the schema's defaults."""
+    return isinstance(value, Union) and value.fields is None

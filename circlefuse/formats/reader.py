@@ -1,8 +1,7 @@
 """From a file's bytes to a `Model`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
-from typing import TypeVar
 
 from circlefuse.collector import collector_paused
 from circlefuse.errors import ModelError
@@ -13,8 +12,8 @@ from circlefuse.formats.dialect import CIRCLE, Dialect
 from circlefuse.formats.options import typed_op
 from circlefuse.formats.origin_tables import adopt_origins
 from circlefuse.formats.tail import read_tail
-from circlefuse.formats.tensors import COMPANION_FIELDS, details_of, doubt_scalars, read_tensor, require_whole
-from circlefuse.formats.wire import Outside, Union
+from circlefuse.formats.tensors import COMPANION_FIELDS, details_of, doubt_scalars, read_tensor
+from circlefuse.formats.wire import Numbered, Outside, Union
 from circlefuse.ir import (
     FLOAT32,
     UINT8,
@@ -35,13 +34,11 @@ from circlefuse.ir import (
     TensorType,
     Wire,
 )
-from circlefuse.ir.check import order_faults
+from circlefuse.ir.check import buffer_fault, order_faults
 from circlefuse.limits import current_limits, exceeded
 from circlefuse.ops import Composite, Erf, FlexErf, Linear
 from circlefuse.ops.effects import may_have_effect
 from circlefuse.ops.shapes import settle_types
-
-_T = TypeVar("_T")
 
 _is_variable = attrgetter("is_variable")
 
@@ -61,10 +58,11 @@ class _Reader:
         self._decoder = decoder
         self._dialect = dialect
         self._wire = decoder.model()
-        self._kinds = [self._kind(code) for code in self._wire.pop("operator_codes", ())]
-        self._blobs = self._read_buffers()
-        self._subgraphs: list[Wire] = self._wire.pop("subgraphs", [])
+        self._kinds = Numbered(map(self._kind, self._wire.pop("operator_codes", ())), "operator code")
+        self._blobs = Numbered(self._read_buffers(), "buffer")
+        self._subgraphs = Numbered[Wire](self._wire.pop("subgraphs", ()), "subgraph")
         self._graphs: dict[int, Graph | None] = {}
+        self._tensors: dict[int, Numbered[Tensor]] = {}
         self._edges: dict[int, list[tuple[int, int]]] = {}
         self._nesting = 0
         self._highest_rank = current_limits().rank
@@ -79,23 +77,24 @@ class _Reader:
             wire["metadata_buffer"] = [self._data(index) for index in wire["metadata_buffer"]]
         self._frozen += metadata.reasons_to_freeze(entries)
         self._edges = metadata.control_edges(entries)
-        graphs = [graph for index in range(len(self._subgraphs)) if (graph := self._graph(index)) is not None]
+        graphs = [graph for index in self._subgraphs if (graph := self._graph(index)) is not None]
         if not graphs:
             raise ModelError("the model has no subgraph")
         check_calls(graphs)
-        signatures = [_read_signature(signature, graphs) for signature in wire.pop("signature_defs", ())]
+        signatures = list(map(self._read_signature, wire.pop("signature_defs", ())))
         for graph in graphs:
             self._frozen += [f"it is not in execution order: {fault}" for fault in order_faults(graph)][:1]
             _find_spare_tensors(graph)
-        wire["source_codes"] = self._kinds
-        wire["unused_buffers"] = [blob for blob in self._blobs if blob not in self._used_blobs]
+        wire["source_codes"] = list(self._kinds.values())
+        wire["unused_buffers"] = [blob for blob in self._blobs.values() if blob not in self._used_blobs]
         tail = read_tail(source.blob.memory, self._decoder.extent)
         frozen = next(iter(self._frozen), None)
         model = Model(graphs, self._dialect.format, signatures, entries, tail, wire, source, frozen)
         adopt_origins(model)
         for index, graph in enumerate(graphs):
-            ops = graph.nodes() if (pairs := self._edges.get(index, ())) else []
-            graph.control_edges = [(_at(ops, a, "op").origin, _at(ops, b, "op").origin) for a, b in pairs]
+            if pairs := self._edges.get(index):
+                ops = Numbered(graph.nodes(), "op")
+                graph.control_edges = [(ops[a].origin, ops[b].origin) for a, b in pairs]
         return model
 
     def _kind(self, code: Wire) -> tuple[str, int]:
@@ -117,7 +116,7 @@ class _Reader:
         return blobs
 
     def _data(self, index: int) -> Blob:
-        blob = _at(self._blobs, index, "buffer")
+        blob = self._blobs[index]
         self._used_blobs.add(blob)
         return blob or Blob(b"")
 
@@ -126,7 +125,7 @@ class _Reader:
         if index not in self._graphs:
             self._graphs[index] = None
             self._nesting += 1
-            self._graphs[index] = self._read_graph(_at(self._subgraphs, index, "subgraph"), index)
+            self._graphs[index] = self._read_graph(self._subgraphs[index], index)
             self._nesting -= 1
         return self._graphs[index]
 
@@ -149,42 +148,53 @@ class _Reader:
         if wire.get("data_format"):
             self._frozen.append("it is stored channels-first")
         operators, input_indices = wire.pop("operators", ()), wire.pop("inputs", ())
-        computed = {*input_indices, *(i for operator in operators for i in operator.get("outputs", ()))}
-        tensors = [
-            read_tensor(table, _at(self._blobs, table.get("buffer", 0), "buffer"), i in computed)
-            for i, table in enumerate(wire.pop("tensors", ()))
-        ]
-        self._used_blobs.update([tensor.blob for tensor in tensors])
-        self._require_rank(tensors)
-        doubt_scalars(_tensors_at(tensors, input_indices), tensors)
+        computed = set(input_indices).union(*[operator.get("outputs", ()) for operator in operators])
+        tensors = self._tensors[index] = self._read_tensors(wire.pop("tensors", ()), computed)
+        doubt_scalars(tensors.at(input_indices), tensors.values())
         output_indices = wire.pop("outputs", ())
         ports = {*input_indices, *output_indices}
         ops = [self._read_op(o, tensors, ports, index, i, i in ordered) for i, o in enumerate(operators)]
-        for tensor in tensors:
+        undefined = set()
+        for i, tensor in tensors.items():
             if tensor.wire and "quantization" in tensor.wire:
                 _link_companions(tensor, tensors)
+            if not isinstance(tensor, Const):
+                if i not in computed:
+                    undefined.add(tensor)
             # Compressed and compiled models keep other things in their buffers.
-            if tensor.blob is not None and not self._frozen:
-                require_whole(tensor)
-        inputs, outputs = _tensors_at(tensors, input_indices), _tensors_at(tensors, output_indices)
-        graph = Graph(inputs, outputs, ops, wire.pop("name", ""))
-        graph.wire, graph.declared = wire, tensors
-        graph.undefined = {t for i, t in enumerate(tensors) if i not in computed and not isinstance(t, Const)}
+            elif not self._frozen and (fault := buffer_fault(tensor)):
+                raise ModelError(f"the file is damaged: {fault}")
+        graph = Graph(tensors.at(input_indices), tensors.at(output_indices), ops, wire.pop("name", ""))
+        graph.wire, graph.declared, graph.undefined = wire, list(tensors.values()), undefined
         if not any(op.has_effect for op in ops):
             self._pure.add(graph)
         return graph
 
-    def _require_rank(self, tensors: Sequence[Tensor]) -> None:
+    def _read_tensors(self, tables: Sequence[Wire], computed: Collection[int]) -> Numbered[Tensor]:
+        blobs = self._blobs.at([table.get("buffer", 0) for table in tables])
+        self._used_blobs.update(blobs)
+        tensors = list(map(read_tensor, tables, blobs, map(computed.__contains__, range(len(tables)))))
+        self._require_rank(tensors)
+        return Numbered(tensors, "tensor")
+
+    def _require_rank(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            if len(tensor.type.shape) > self._highest_rank:
+            if tensor.type.rank > self._highest_rank:
                 raise exceeded("rank", f"the tensor {tensor.name!r} is of rank {tensor.type.rank:,}")
 
     def _read_op(
-        self, wire: Wire, tensors: list[Tensor], ports: Collection[int], subgraph: int, position: int, is_ordered: bool
+        self,
+        wire: Wire,
+        tensors: Numbered[Tensor],
+        ports: Collection[int],
+        subgraph: int,
+        position: int,
+        is_ordered: bool,
     ) -> Op:
-        kind, version = _at(self._kinds, wire.pop("opcode_index", 0), "operator code")
+        kind, version = self._kinds[wire.pop("opcode_index", 0)]
         output_indices = wire.pop("outputs", ())
-        inputs, outputs = _operands_at(tensors, wire.get("inputs", ())), _tensors_at(tensors, output_indices)
+        inputs = tuple([None if i == -1 else tensors[i] for i in wire.get("inputs", ())])
+        outputs = tensors.at(output_indices)
         if kind in _COMPILED_OPS:
             self._frozen.append(f"it is already compiled ({kind.removeprefix('CUSTOM:')})")
         if not (is_plain := _PLAIN_FIELDS.issuperset(wire)):
@@ -217,15 +227,27 @@ class _Reader:
         op.origin = Origin((SourceOp.of(kind, outputs, subgraph, position),))
         return op
 
-    def _link(self, wire: Wire, tensors: list[Tensor]) -> None:
+    def _link(self, wire: Wire, tensors: Numbered[Tensor]) -> None:
         """Turn the indices and offsets that an operator holds into what they stand for."""
         if "intermediates" in wire:
-            wire["intermediates"] = _tensors_at(tensors, wire["intermediates"])
+            wire["intermediates"] = tensors.at(wire["intermediates"])
         offset = wire.pop("large_custom_options_offset", 0)
         if offset > 1:
             wire["large_custom_options_offset"] = Outside(
                 self._decoder.blob(offset, wire.get("large_custom_options_size", 0))
             )
+
+    def _read_signature(self, wire: Wire) -> Signature:
+        index = wire.pop("subgraph_index", 0)
+        graph, tensors = self._graph(index), self._tensors[index]
+        assert graph is not None
+        inputs, outputs = (
+            tuple(Port(port.get("name", ""), tensors[port.get("tensor_index", 0)]) for port in wire.pop(side, ()))
+            for side in ("inputs", "outputs")
+        )
+        graph.exposed.update(port.tensor for port in (*inputs, *outputs) if port.tensor not in graph.inputs)
+        graph.exposed.update(port.tensor for port in outputs)
+        return Signature(wire.pop("signature_key", ""), index, inputs, outputs, wire)
 
 
 _PLAIN_FIELDS = frozenset(["inputs", "builtin_options", "debug_metadata_index"])
@@ -245,25 +267,11 @@ def _decoder(kind: str, stored: Tensor, output: Tensor) -> tuple[Op, tuple[Tenso
     return op, (decoded,)
 
 
-def _link_companions(tensor: Tensor, tensors: list[Tensor]) -> None:
+def _link_companions(tensor: Tensor, tensors: Numbered[Tensor]) -> None:
     details = details_of(tensor.wire or {})
     if details is not None and details.table in ("BlockwiseQuantization", "MultiAxisQuantization"):
         indices = {name: (details.fields or {}).get(name, 0) for name in COMPANION_FIELDS}
-        tensor.companions = {name: _at(tensors, i, "tensor") for name, i in indices.items() if i >= 0}
-
-
-def _read_signature(wire: Wire, graphs: list[Graph]) -> Signature:
-    index = wire.pop("subgraph_index", 0)
-    graph = _at(graphs, index, "subgraph")
-    inputs, outputs = (
-        tuple(
-            Port(p.get("name", ""), _at(graph.declared, p.get("tensor_index", 0), "tensor")) for p in wire.pop(side, ())
-        )
-        for side in ("inputs", "outputs")
-    )
-    graph.exposed.update(port.tensor for port in (*inputs, *outputs) if port.tensor not in graph.inputs)
-    graph.exposed.update(port.tensor for port in outputs)
-    return Signature(wire.pop("signature_key", ""), index, inputs, outputs, wire)
+        tensor.companions = {name: tensors[i] for name, i in indices.items() if i >= 0}
 
 
 def _find_spare_tensors(graph: Graph) -> None:
@@ -274,18 +282,3 @@ def _find_spare_tensors(graph: Graph) -> None:
         if tensor.companions:
             used.update(tensor.companions.values())
     graph.spare = set(graph.declared) - used
-
-
-def _tensors_at(tensors: Sequence[Tensor], indices: Sequence[int]) -> tuple[Tensor, ...]:
-    return tuple([_at(tensors, i, "tensor") for i in indices])
-
-
-def _operands_at(tensors: Sequence[Tensor], indices: Sequence[int]) -> tuple[Tensor | None, ...]:
-    """−1 stands for one that is left out."""
-    return tuple([None if i == -1 else _at(tensors, i, "tensor") for i in indices])
-
-
-def _at(items: Sequence[_T], index: int, what: str) -> _T:
-    if not 0 <= index < len(items):
-        raise ModelError(f"the file is damaged: it refers to {what} {index}, and has {len(items)}")
-    return items[index]

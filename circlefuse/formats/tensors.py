@@ -6,7 +6,6 @@ from functools import lru_cache
 from circlefuse.errors import ModelError
 from circlefuse.formats.wire import Union
 from circlefuse.ir import DYNAMIC, Blob, Const, DType, Quantization, Shape, Tensor, TensorType, Wire
-from circlefuse.ir.check import buffer_fault
 
 COMPANION_FIELDS = ("scales", "zero_points")
 """Fields of blockwise and multi-axis quantization that hold tensor indices."""
@@ -24,11 +23,6 @@ def read_tensor(wire: Wire, blob: Blob | None, is_computed: bool) -> Tensor:
     if DYNAMIC in const.type.shape:
         raise ModelError(f"the file is damaged: constant {name!r} has a negative dimension")
     return const
-
-
-def require_whole(tensor: Tensor) -> None:
-    if isinstance(tensor, Const) and (fault := buffer_fault(tensor)):
-        raise ModelError(f"the file is damaged: {fault}")
 
 
 def details_of(wire: Wire) -> Union | None:

@@ -142,6 +142,10 @@ class TensorType:
         return abs(math.prod(self.shape))
 
     @cached_property
+    def longest_axis(self) -> int:
+        return max(self.shape, default=0)
+
+    @cached_property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 

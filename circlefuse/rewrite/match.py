@@ -18,8 +18,7 @@ def is_rewritable(op: Op) -> bool:
     """Whether rules may see an op: it is pure, and its tensors are of known rank and sane size."""
     if not op.is_cleared:
         for tensor in (*op.outputs, *op.input_tensors):
-            type = tensor.type
-            if not type.ranked or (not 0 < type.size <= _LONGEST_AXIS and max(type.shape) > _LONGEST_AXIS):
+            if not tensor.type.ranked or tensor.type.longest_axis > _LONGEST_AXIS:
                 return False
         op.is_cleared = not op.has_effect
     return op.is_cleared

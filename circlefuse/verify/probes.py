@@ -58,7 +58,7 @@ def has_dynamic_inputs(model: Model) -> bool:
     return any(DYNAMIC in tensor.type.shape for tensor in ports)
 
 
-def probe(tensor: Tensor, style: Style, rng: np.random.Generator) -> Array:
+def probe(tensor: Tensor, style: Style, rng: "np.random.Generator") -> Array:
     type, shape = tensor.type, _shape(tensor, style)
     dtype = type.dtype.numpy
     if type.dtype is STRING:

@@ -81,7 +81,7 @@ def _is_activation(tensor: Tensor, graph: Graph) -> bool:
     return not isinstance(tensor, Const) and (tensor in graph.inputs or graph.producer(tensor) is not None)
 
 
-def _plausible(tensor: Tensor, rng: np.random.Generator) -> Array:
+def _plausible(tensor: Tensor, rng: "np.random.Generator") -> Array:
     """Calibrated ranges hold the rare extremes; ordinary values lie near zero."""
     value, type = probes.probe(tensor, probes.Style(), rng), tensor.type
     if type.quant is None:
