@@ -109,19 +109,16 @@ class Bench:
 
 
 def chain(bench):
-    """30,000 ops of 3×3 conv → mul → add, without verification"""
-    model, pointwise = bench.model("chain", 30_000), bench.model("pointwise_chain", 30_000)
-    ours, utils = bench.measure(
-        {
-            "circlefuse": bench.optimize(model, "--no-verify"),
-            "flatbuffer_utils, read and write": bench.script(sys.executable, FLATBUFFER_UTILS, model),
-        }
-    )
-    bench.goal("CPU ÷ flatbuffer_utils", ours.cpu / utils.cpu, 0.5, ours, utils)
-    bench.measure({"circlefuse, with 1×1 convs that merge too": bench.optimize(pointwise, "--no-verify")}, repeats=1)
-    if bench.peer:
-        (peer,) = bench.measure({"litert-converter": bench.script(bench.peer, CONVERTER, model)}, repeats=1)
-        bench.goal("CPU ÷ litert-converter", ours.cpu / peer.cpu, 0.1, ours, peer)
+    """30,000 ops of conv → mul → add, without verification: 3×3 convs, and 1×1 convs, which also merge"""
+    for kind in ("chain", "pointwise_chain"):
+        model = bench.model(kind, 30_000)
+        peers = {"flatbuffer_utils, read and write": (bench.script(sys.executable, FLATBUFFER_UTILS, model), 0.5)}
+        if bench.peer:
+            peers["litert-converter"] = bench.script(bench.peer, CONVERTER, model), 0.1
+        commands = {label: command for label, (command, _) in peers.items()}
+        ours, *theirs = bench.measure({f"circlefuse, {kind}": bench.optimize(model, "--no-verify"), **commands})
+        for (label, (_, most)), cost in zip(peers.items(), theirs, strict=True):
+            bench.goal(f"CPU ÷ {label}", ours.cpu / cost.cpu, most, ours, cost)
 
 
 def linear(bench):

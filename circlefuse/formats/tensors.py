@@ -20,7 +20,7 @@ def read_tensor(wire: Wire, blob: Blob | None, is_computed: bool) -> Tensor:
         return tensor
     const = Const.in_blob(_read_type(wire, None), blob, name, wire)
     const.is_packed = "sparsity" in wire or details_of(wire) is not None or bool(wire.get("compression_type"))
-    if DYNAMIC in const.type.shape:
+    if not const.type.is_static:
         raise ModelError(f"the file is damaged: constant {name!r} has a negative dimension")
     return const
 

@@ -58,6 +58,8 @@ class Numbered(dict[int, _T]):
 
 def by_group(keys: Sequence[_K], work: Callable[[_K, list[int]], Iterable[_T]]) -> list[_T]:
     """Work on the indices that have the same key together, and give the results in the order of the keys."""
+    if len(set(keys)) == 1:
+        return list(work(keys[0], list(range(len(keys)))))
     groups: defaultdict[_K, list[int]] = defaultdict(list)
     for index, key in enumerate(keys):
         groups[key].append(index)

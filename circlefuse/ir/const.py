@@ -26,6 +26,7 @@ class Const(Tensor):
 
     source: "Const | None"
     """The narrower constant that a DEQUANTIZE or DENSIFY turns into this one."""
+    is_literal: bool
     is_packed: bool
     """Sparse or blockwise: the bytes are not one number per element."""
     _exact: "tuple[Array | Const, Array | None] | None"
@@ -37,20 +38,16 @@ class Const(Tensor):
             stored = _as_float32(exact)
         else:
             stored = exact.astype(np.int32) if exact.dtype.kind == "i" and not hasattr(values, "dtype") else exact
-        self._fill(TensorType.plain(stored.shape, DType.of(stored.dtype)), Blob(stored.tobytes()))
-        self.is_literal = True
-        if exact.dtype == np.float64:
-            self._exact = exact, None
-
-    def _fill(self, type: TensorType, blob: Blob | None, name: str = "", wire: Wire | None = None) -> None:
-        Tensor.__init__(self, type, name, wire, blob)
-        self.source = self._exact = None
-        self.is_literal = self.is_packed = False
+        super().__init__(TensorType.plain(stored.shape, DType.of(stored.dtype)), blob=Blob(stored.tobytes()))
+        self.source, self.is_packed, self.is_literal = None, False, True
+        self._exact = (exact, None) if exact.dtype.char == "d" else None
 
     @classmethod
     def in_blob(cls, type: TensorType, blob: Blob | None, name: str = "", wire: Wire | None = None) -> "Const":
         const = cls.__new__(cls)
-        const._fill(type, blob, name, wire)
+        Tensor.__init__(const, type, name, wire, blob)
+        const.source = const._exact = None
+        const.is_literal = const.is_packed = False
         return const
 
     @classmethod

@@ -1,8 +1,9 @@
 """The geometry that convolutions and pools share."""
 
+from dataclasses import dataclass
 from enum import Enum
-from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from functools import cached_property, lru_cache
+from typing import TypeAlias
 
 from circlefuse.ir import DYNAMIC, Op, Shape, Value, require
 
@@ -15,7 +16,8 @@ class Padding(Enum):
     VALID = "VALID"
 
 
-class Window(NamedTuple):
+@dataclass(frozen=True)
+class Window:
     """How a kernel slides along one axis of length `size`."""
 
     size: int
@@ -28,15 +30,14 @@ class Window(NamedTuple):
     def span(self) -> int:
         return (self.kernel - 1) * self.dilation + 1
 
-    @property
+    @cached_property
     def output_size(self) -> int:
-        size, kernel, stride, dilation, padding = self
-        if kernel < 1 or stride < 1 or dilation < 1:
+        if min(self.kernel, self.stride, self.dilation) < 1:
             raise ValueError("a kernel size, stride or dilation is not positive")
-        if size == DYNAMIC:
+        if self.size == DYNAMIC:
             return DYNAMIC
-        covered = size if padding is Padding.SAME else max(size - self.span + 1, 0)
-        return -(-covered // stride)
+        covered = self.size if self.padding is Padding.SAME else max(self.size - self.span + 1, 0)
+        return -(-covered // self.stride)
 
     @property
     def pads(self) -> Pair:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
 from circlefuse.ir import DYNAMIC, QUANTIZED_TYPES, Blob, Const, Decline, Decode, Graph, Model, Op, Tensor, require
@@ -16,6 +17,8 @@ REQUANTIZE = "--requantize"
 
 _GROWTH_BYTES = 16 << 10
 _GROWTH_SHARE = 0.01
+
+_grid_of = attrgetter("type.quant")
 
 
 def require_sound_quantization(patch: Patch) -> None:
@@ -63,9 +66,9 @@ def require_gain(patch: Patch, target: Target) -> None:
     raise Decline(f"it is no faster on the {target.name} target")
 
 
-def _cost_more(ops: Iterable[Op], cost: int, target: Target) -> bool:
-    """Most patches are settled by this, with few questions to the target."""
-    for op in ops:
+def _cost_more(ops: Sequence[Op], cost: int, target: Target) -> bool:
+    """Most patches are settled by this, with few questions to the target. The heavy op tends to be the last."""
+    for op in reversed(ops):
         cost -= _cost(op, target)
         if cost < 0:
             return True
@@ -171,7 +174,7 @@ class RoundingGate:
 
 
 def _has_quantized_result(op: Op) -> bool:
-    return bool([tensor for tensor in op.outputs if tensor.type.quant])
+    return any(map(_grid_of, op.outputs))
 
 
 class _Upstream:

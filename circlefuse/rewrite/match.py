@@ -1,12 +1,14 @@
 """A rule's view of the graph around its root."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from circlefuse.ir import Decline, Graph, Model, Op, Tensor, Value, require
 from circlefuse.ops import Activation, Fusable, activation_of
 from circlefuse.ops.ranges import effective_activation, is_implied
 
+_A = TypeVar("_A")
+_T = TypeVar("_T")
 _OpT = TypeVar("_OpT", bound=Op)
 _Kinds = type[_OpT] | tuple[type[_OpT], ...]
 
@@ -29,12 +31,12 @@ class Match:
 
     __slots__ = ("absorbed", "exact", "graph", "model", "root", "seen_through")
 
-    def __init__(self, model: Model, graph: Graph, root: Op, exact: bool = False) -> None:
+    def __init__(self, model: Model, graph: Graph, root: Op) -> None:
         self.model = model
         self.graph = graph
         self.root = root
         """The root as the graph holds it, with its activation and its output tensors."""
-        self.exact = exact
+        self.exact = False
         """Whether this rewrite is bit-exact. If not, a quantized model needs `--requantize`."""
         self.absorbed: list[Op] = []
         self.seen_through: list[Op] = []
@@ -59,6 +61,15 @@ class Match:
         """The producer if it is of such a kind, only to decide what to absorb."""
         op = self.graph.producer(value) if isinstance(value, Tensor) else None
         return op if isinstance(op, kinds) and (op.is_cleared or is_rewritable(op)) else None
+
+    def attempt(self, step: Callable[[_A, "Match"], _T], argument: _A) -> _T | None:
+        """A step that the rule can do without. If it declines, what it took in is given back."""
+        absorbed, seen_through = len(self.absorbed), len(self.seen_through)
+        try:
+            return step(argument, self)
+        except Decline:
+            del self.absorbed[absorbed:], self.seen_through[seen_through:]
+            return None
 
     def readers(self, value: Value) -> Collection[Op]:
         return self.graph.users(value) if isinstance(value, Tensor) else ()

@@ -8,7 +8,7 @@ from functools import partial
 from types import UnionType
 from typing import Any, TypeAlias, overload
 
-from circlefuse.ir import Op, Tensor, Value
+from circlefuse.ir import Graph, Op, Tensor, Value
 from circlefuse.rewrite.match import Match
 
 Replacement: TypeAlias = Value | Mapping[Tensor, Value]
@@ -18,7 +18,7 @@ Census: TypeAlias = frozenset[type[Op]]
 """The kinds of op that a graph holds. A fused or implied activation counts as a `Clamp`."""
 
 RuleFunction: TypeAlias = Callable[[Any, Match], Replacement]
-Guard: TypeAlias = Callable[[Any, Match], object]
+Guard: TypeAlias = Callable[[Any, Graph], object]
 _Kinds: TypeAlias = type[Op] | tuple[type[Op], ...]
 
 
@@ -84,8 +84,8 @@ def holds(kinds: _Kinds, census: Census) -> bool:
 def follows(kinds: _Kinds | UnionType) -> Guard:
     """For `when`: an op of these kinds computes one of the root's operands."""
 
-    def guard(op: Op, m: Match) -> bool:
-        for producer in map(m.graph.producer, op.input_tensors):  # noqa: SIM110 - `any` takes twice as long
+    def guard(op: Op, graph: Graph) -> bool:
+        for producer in map(graph.producer, op.input_tensors):  # noqa: SIM110 - `any` takes twice as long
             if isinstance(producer, kinds):
                 return True
         return False

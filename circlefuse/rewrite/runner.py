@@ -143,11 +143,9 @@ class _Runner:
         while pending:
             op = pending.popleft()
             queued.discard(op)
-            if op not in graph:
-                continue
-            if self._has_unknown_shapes:
+            if self._has_unknown_shapes and op in graph:
                 changed |= sharpen_types(op)
-            if (rules := by_root[type(op)]) and (patch := self._first_patch(op, rules)):
+            if (rules := by_root[type(op)]) and op in graph and (patch := self._first_patch(op, rules)):
                 self._commit(patch)
                 if not self._has_budget():
                     break
@@ -168,17 +166,18 @@ class _Runner:
         """Nearly every attempt is declined at once, so all that the attempts can share is made before them."""
         if not (op.is_cleared or is_rewritable(op)) or isinstance(op, Decode) or not op.outputs:
             return None
-        m, bare = Match(self._model, self._graph, op), None
+        m = bare = None
         for rule in rules:
             try:
-                if rule.when is None or rule.when(op, m):
+                if rule.when is None or rule.when(op, self._graph):
+                    m = m or Match(self._model, self._graph, op)
                     m.exact = rule.exact
                     root = op if rule.activation else (bare := bare or without_activation(op))
                     return self._patch(rule, m, rule.function(root, m))
             except Decline as decline:
                 decline.__traceback__ = None  # a rule that kept it to raise later has made a cycle
-                if m.absorbed or m.seen_through:
-                    m = Match(self._model, self._graph, op)
+                if m is not None and (m.absorbed or m.seen_through):
+                    m = None
                 if decline.args and decline.reason:
                     declined = Declined(rule.name, self._index, op.name, decline.reason, decline.flag)
                     self._refusals.setdefault(op, {})[rule.name] = declined

@@ -11,6 +11,8 @@ PIPELINE = Pipeline(
         Stage("simplify", (composites.inline_composites, *simplify.SIMPLIFY, *layout.SIMPLIFY)),
         # Before any fold, which would take a piece out of a spelled-out function.
         Stage("recognize", functions.RECOGNIZE, backward=True),
+        # By itself first, so that the other folds meet a chain of layers whole.
+        Stage("batch norms", (batch_norm.fold_affine,), backward=True),
         Stage(
             "fold",
             (

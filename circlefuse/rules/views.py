@@ -14,7 +14,8 @@ from circlefuse.rewrite import Match
 AffineOp = Arithmetic | Neg
 AFFINE_OPS = (Arithmetic, Neg)
 
-_LONGEST_CHAIN = 16  # bounds the work of one attempt; a longer chain goes in several
+LONGEST_CHAIN = 16
+"""Bounds the work of one attempt. A longer chain goes in several."""
 LARGEST_SHIFT = 1024.0
 """A shift that is moved and later cancels leaves its rounding behind: up to this size, 6e-5 in float32."""
 _ROUNDING_SHIFT = 2.0**22  # from here on, adding it in float32 is a way of rounding
@@ -83,7 +84,7 @@ def affine_chain(op: Op, m: Match) -> Affine:
 
 
 def _extended(chain: Affine, m: Match) -> Affine:
-    for _ in range(_LONGEST_CHAIN):
+    for _ in range(LONGEST_CHAIN):
         op = m.peek(chain.x, AFFINE_OPS)
         if op is None or not m.is_private(chain.x) or effective_activation(op, m.graph) is not Activation.NONE:
             break

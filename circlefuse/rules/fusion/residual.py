@@ -96,7 +96,7 @@ def _branch(conv: Convolution) -> _Branch:
 def _copying(conv: Convolution, shortcut: Affine) -> _Branch:
     """x·s + t as a 1×1 depthwise convolution."""
     scale, shift = shortcut.per_channel(conv.out_channels)
-    rows, columns = (window._replace(kernel=1) for window in conv.windows)
+    rows, columns = (replace(window, kernel=1) for window in conv.windows)
     return _Branch(scale.reshape(-1, 1, 1, 1), shift, conv.out_channels, (rows, columns))
 
 

@@ -83,7 +83,7 @@ def _crops(conv: TransposeConv, axis: int, span: slice, padding: Padding) -> boo
     """The kernel finds its padding as that of the convolution which would undo it."""
     old = Window(conv.type.shape[axis], conv.weights.type.shape[axis], conv.stride[axis - 1], 1, conv.padding)
     kept = range(old.size)[span]
-    new = old._replace(size=len(kept), padding=padding)
+    new = replace(old, size=len(kept), padding=padding)
     fits_input = old.output_size == new.output_size == conv.x.type.shape[axis]
     # XNNPACK takes a stride longer than the kernel only with VALID padding.
     is_as_fast = padding in (Padding.VALID, conv.padding) or new.kernel >= new.stride

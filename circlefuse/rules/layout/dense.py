@@ -7,11 +7,11 @@ import numpy as np
 
 from circlefuse.ir import DYNAMIC, Array, Const, Decline, Shape, Value, constant, require
 from circlefuse.ops import Activation, Add, Conv2D, FullyConnected, Linear, Reshaping, Sub, Transpose, reshape
-from circlefuse.rewrite import Match, rule
+from circlefuse.rewrite import Match, follows, rule
 from circlefuse.rules.layout.permutations import Permutation, identity, inverse
 from circlefuse.rules.layout.sizes import size_arithmetic
 from circlefuse.rules.layout.weights import is_per_channel, sums_exactly, with_outputs
-from circlefuse.rules.views import parameters
+from circlefuse.rules.views import LONGEST_CHAIN, parameters
 
 _PORTABLE_RANKS = range(2, 5)  # of a dense layer's input
 
@@ -72,13 +72,23 @@ def fuse_parallel_dense(op: Add | Sub, m: Match) -> Value:
     return replace(f, weights=w1.with_values(w1.values + sign * w2.values, 0), bias=Const(b1 + sign * b2))
 
 
-@rule
+@rule(when=follows(Linear))
 def merge_linear_chain(outer: FullyConnected | Conv2D, m: Match) -> Value:
     """W₂·(W₁∗x + b₁) + b₂  ⇒  (W₂·W₁)∗x + (W₂·b₁ + b₂)
 
     A dense layer after another, or a 1×1 convolution after any, if the product has fewer weights
     than the two. A bottleneck has more, and stays.
     """
+    merged = _merged_with_producer(outer, m)
+    for _ in range(LONGEST_CHAIN):
+        if (longer := m.attempt(_merged_with_producer, merged)) is None:
+            break
+        merged = longer
+    return merged
+
+
+def _merged_with_producer(outer: Linear, m: Match) -> Linear:
+    """Quantized layers go in pairs, since the result of this has no grid until it is placed."""
     inner = m.peek(outer.x, type(outer))
     if inner is None or not _mixes_channels_of(outer, inner):
         raise Decline
@@ -89,7 +99,8 @@ def merge_linear_chain(outer: FullyConnected | Conv2D, m: Match) -> Value:
     (w1, b1), (w2, b2) = parameters(inner), parameters(outer)
     require(_are_stored_alike(w1, w2), "the weights are stored differently")
     mix = w2.values.reshape(outer.out_channels, -1)
-    merged = replace(inner, weights=w1.with_values(np.tensordot(mix, w1.values, 1), 0), bias=Const(mix @ b1 + b2))
+    product = (mix @ w1.values.reshape(inner.out_channels, -1)).reshape(len(mix), *w1.type.shape[1:])
+    merged = replace(inner, weights=w1.with_values(product, 0), bias=Const(mix @ b1 + b2))
     if isinstance(merged, FullyConnected):
         return replace(merged, keep_num_dims=outer.type.rank != 2)
     return merged

@@ -96,8 +96,8 @@ def pads_as_same(window: Window, amounts: Pair) -> bool:
     # SAME padding repeats with the stride, so one size of each remainder stands for all.
     sizes = range(window.span, window.span + window.stride) if window.size == DYNAMIC else [window.size]
     for size in sizes:
-        same = window._replace(size=size, padding=Padding.SAME)
-        valid = window._replace(size=size + sum(amounts), padding=Padding.VALID)
+        same = replace(window, size=size, padding=Padding.SAME)
+        valid = replace(window, size=size + sum(amounts), padding=Padding.VALID)
         if same.pads[0] != amounts[0] or same.output_size != valid.output_size:
             return False
     return True

@@ -79,7 +79,7 @@ class _Hoister:
     def _with_stride(self, conv: Convolution) -> Op:
         """SAME pads less under a stride, so on an even size it would centre on the wrong pixels."""
         old = conv.windows
-        rows, columns = (w._replace(stride=w.stride * s) for w, s in zip(old, self._stride, strict=True))
+        rows, columns = (replace(w, stride=w.stride * s) for w, s in zip(old, self._stride, strict=True))
         strided = replace(conv, stride=(rows.stride, columns.stride))
         if (rows.pads[0], columns.pads[0]) == (old[0].pads[0], old[1].pads[0]):
             return strided

@@ -98,7 +98,7 @@ def merge_reciprocal(op: ops.Mul | ops.Div, m: Match) -> Value:
     raise Decline
 
 
-@rule(when=lambda op, m: m.peek(op.a, type(op)) or m.peek(op.b, type(op)))
+@rule(when=lambda op, graph: type(op) in map(type, map(graph.producer, op.input_tensors)))
 def merge_constant_operands(op: ops.Add | ops.Mul, m: Match) -> Value:
     """(x + a) + b  ⇒  x + (a + b)
 

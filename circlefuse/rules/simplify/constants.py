@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from circlefuse import ops
-from circlefuse.ir import FLOAT16, FLOAT32, Array, Const, Decline, Op, constant, require
+from circlefuse.ir import FLOAT16, FLOAT32, Array, Const, Decline, Graph, Op, constant, require
 from circlefuse.ir.encoding import quantize
 from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rules.simplify.evaluation import data_operands, evaluate, is_exact, moves
@@ -18,7 +18,7 @@ _SPARE_BYTES = 1024
 _NEAR_TIE = 2.0**-22
 
 
-def _reads_only_constants(op: Op, m: Match) -> bool:
+def _reads_only_constants(op: Op, _: Graph) -> bool:
     return set(map(type, op.input_tensors)) <= {Const}
 
 

@@ -12,9 +12,9 @@ _HASHED_BYTES = 1024
 _NO_MEANING = ("inputs", "debug_metadata_index")
 
 
-def _shares_its_operands(op: Op, m: Match) -> bool:
+def _shares_its_operands(op: Op, graph: Graph) -> bool:
     for tensor in op.input_tensors:  # noqa: SIM110 - `all` takes twice as long, and this is asked of every op
-        if not isinstance(tensor, Const) and len(m.graph.users(tensor)) == 1:
+        if not isinstance(tensor, Const) and len(graph.users(tensor)) == 1:
             return False
     return True
 
