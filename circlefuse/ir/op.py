@@ -131,7 +131,10 @@ class Op(Value):
         op = object.__new__(cls)
         op.__dict__ = fields
         fields["inputs"] = inputs
-        fields.update(zip(cls.operand_names, (inputs,) if cls.is_variadic else inputs, strict=True))
+        if cls.is_variadic:
+            fields[cls.operand_names[0]] = inputs
+        else:
+            fields.update(zip(cls.operand_names, inputs, strict=True))
         return op
 
     def __repr__(self) -> str:

@@ -19,7 +19,10 @@ _NEAR_TIE = 2.0**-22
 
 
 def _reads_only_constants(op: Op, _: Graph) -> bool:
-    return set(map(type, op.input_tensors)) <= {Const}
+    for tensor in op.input_tensors:  # noqa: SIM110 - `all` takes twice as long, and this is asked of every op
+        if not isinstance(tensor, Const):
+            return False
+    return True
 
 
 @rule(exact=True, activation=True, when=_reads_only_constants)

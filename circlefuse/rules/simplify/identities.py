@@ -3,7 +3,7 @@
 import numpy as np
 
 from circlefuse import ops
-from circlefuse.ir import DYNAMIC, Const, Op, Value, constant, require
+from circlefuse.ir import DYNAMIC, Const, Graph, Op, Value, constant, require
 from circlefuse.ops.ranges import is_implied
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.simplify.views import in_shape, known_range
@@ -17,7 +17,17 @@ _QUANTIZED_ONE = 1e-6
 _COARSEST_ZERO = 256
 
 
-@rule(exact=True)
+def _may_be_neutral(op: ops.Binary, _: Graph) -> bool:
+    """The first element settles it for nearly every constant, and large ones then stay unread."""
+    for const in op.input_tensors:
+        if isinstance(const, Const) and const.type.size:
+            is_plain = const.source is None and const.type.quant is None and type(op) in _NEUTRAL
+            if not is_plain or const.is_packed or const.raw.item(0) == _NEUTRAL[type(op)]:
+                return True
+    return False
+
+
+@rule(exact=True, when=_may_be_neutral)
 def remove_neutral_operand(op: ops.Binary, m: Match) -> Value:
     """x·1  ⇒  x
 
@@ -76,16 +86,10 @@ def _is_neutral(op: ops.Binary, x: Value, const: Const, m: Match) -> bool:
         low, high = known_range(x, m)
         return bool(np.all(const.values <= low if isinstance(op, ops.Maximum) else const.values >= high))
     if grid is None or own is None:
-        return grid is own and _is_all(const, _NEUTRAL[type(op)])
+        return grid is own and bool(np.all(const.rounded_values == _NEUTRAL[type(op)]))
     if isinstance(op, ops.Add | ops.Sub):
         return own.scale <= _COARSEST_ZERO * grid.scale and not const.rounded_values.any()
     return isinstance(op, ops.Mul) and bool(np.all(np.abs(const.rounded_values - 1) <= _QUANTIZED_ONE))
-
-
-def _is_all(const: Const, number: float) -> bool:
-    """The first element settles it for nearly every constant, and large ones then stay unread."""
-    is_plain = const.source is None
-    return not (is_plain and const.raw.flat[0] != number) and bool(np.all(const.rounded_values == number))
 
 
 def _unless_broadcast(x: Value, const: Const, op: Op) -> Value:
