@@ -5,7 +5,7 @@ As in the decoder, like tables go a field at a time: each method takes many thin
 
 import struct
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, chain, islice, repeat
+from itertools import accumulate, chain, islice
 from operator import itemgetter, sub
 from typing import Any, NamedTuple, TypeAlias
 
@@ -121,7 +121,7 @@ class Encoder:
         if name == "zero_point":
             for value, cell in zip(values, cells, strict=True):
                 self._shared.setdefault((member, tuple(value)), []).append(cell)
-            return repeat(0)
+            return [0] * len(cells)
         return map(sub, self._referents(kind, member, values), cells)
 
     def _members(self, table: str | None, members: Sequence[Any], cells: Sequence[int]) -> Iterable[int]:
@@ -151,7 +151,7 @@ class Encoder:
                 self._inside.setdefault((value.span, value.position - value.span.start), []).append(cell)
             else:
                 self._outside.setdefault(value.blob, []).append(cell)
-        return repeat(0)
+        return [0] * len(cells)
 
     def _numbers(self, code: str, vectors: Iterable[Sequence[float]]) -> list[int]:
         records = [_U32.pack(len(values)) + vector_layout(len(values), code).pack(*values) for values in vectors]
