@@ -1,31 +1,26 @@
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
 from circlefuse.cli import console, options
-
-_Arguments = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[--SWITCH...] [IN OUT]", help="The switches of circle2circle or -O1, and the two paths."),
-]
-_Configuration = Annotated[
-    Path | None, typer.Option("--config", "-C", metavar="FILE", help="An onecc configuration.", readable=False)
-]
+from circlefuse.cli.declaring import command, option
 
 
-def circle2circle(
-    arguments: _Arguments = None,
-    configuration: _Configuration = None,
-    requantize: options.Requantize = False,
-    verify: options.Verify = True,
-    inputs: options.Inputs = None,
-) -> None:
-    """Optimize as the switches of Samsung ONE's circle2circle ask, and check the result."""
+@command("Take the switches of Samsung ONE's optimizer.", ignore_unknown_options=True)
+@click.argument("arguments", metavar="[--SWITCH...] [IN OUT]", nargs=-1)
+@option("--config -C configuration", "FILE", "An onecc configuration.", type=Path)
+@options.requantize
+@options.verify
+@options.inputs
+@options.limits
+def circle2circle(arguments: Sequence[str], configuration: Path | None, **settings: Any) -> None:
+    """Optimize as the switches of Samsung ONE's circle2circle, or its -O1, ask, and check the result."""
     from circlefuse.api.one import parse_job, run_job
     from circlefuse.report.text import render_report
 
-    job = parse_job(arguments or (), configuration)
+    job = parse_job(arguments, configuration)
     with console.working(f"Optimizing {job.source.name}"):
-        report = run_job(job, requantize=requantize, verify=verify, inputs=inputs).report()
+        report = run_job(job, **settings).report()
     console.show(render_report(report))

@@ -1,7 +1,14 @@
+from pathlib import Path
+
 from circlefuse.cli import options
+from circlefuse.cli.declaring import command
 
 
-def convert(model: options.ModelPath, output: options.Output) -> None:
+@command("Change between TFLite and Circle.")
+@options.model
+@options.output
+@options.limits
+def convert(model: Path, output: Path) -> None:
     """Write a model as TFLite or Circle, rewriting nothing."""
     from circlefuse import api
 

@@ -1,28 +1,26 @@
 from pathlib import Path
-from typing import Annotated
-
-import typer
+from typing import Any
 
 from circlefuse.cli import console, options
+from circlefuse.cli.declaring import command, option, path_argument
 
 
-def diff(
-    first: Annotated[Path, typer.Argument(metavar="A", help="The reference.", readable=False)],
-    second: Annotated[Path, typer.Argument(metavar="B", help="The model to hold against it.", readable=False)],
-    values: Annotated[bool, typer.Option(help="Run both, and compare them layer by layer.")] = True,
-    tolerance: Annotated[
-        float | None, typer.Option(metavar="SHARE", help="The error, relative to a layer's size, that still agrees.")
-    ] = None,
-    every_layer: Annotated[bool, typer.Option("--layers", help="List every layer that was compared.")] = False,
-    inputs: options.Inputs = None,
-    as_json: options.Json = False,
-) -> None:
-    """Show what differs between two models, and the first layer where their values part."""
+@command("Compare two models layer by layer.")
+@path_argument("first", "A")
+@path_argument("second", "B")
+@option("--values/--no-values", None, "Run both, and compare them layer by layer; on by default.", default=True)
+@option("--tolerance", "SHARE", "The error, relative to a layer's size, that still agrees.", type=float)
+@option("--layers every_layer", None, "List every layer that was compared.")
+@options.inputs
+@options.as_json
+@options.limits
+def diff(first: Path, second: Path, every_layer: bool, as_json: bool, **settings: Any) -> None:
+    """Show how the model B differs from A, and the first layer where their values part."""
     from circlefuse import api
     from circlefuse.report.differences import render_differences
 
     with console.working("Comparing"):
-        differences = api.diff(first, second, values=values, tolerance=tolerance, inputs=inputs)
+        differences = api.diff(first, second, **settings)
     if as_json:
         console.show_json(differences)
     else:

@@ -1,41 +1,38 @@
-from typing import Annotated, Any
-
-import typer
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from circlefuse.cli import console, options
+from circlefuse.cli.declaring import command, option
+from circlefuse.cli.options import names_option
 from circlefuse.errors import UsageError
 
-
-def _option(panel: str, metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help, rich_help_panel=panel, show_default=False)
-
-
 _SHAPES, _NAMES, _CUTS, _FORMS = "Shapes", "Names and order", "Cutting", "Types and layout"
-_Many = list[str] | None
 
 
+@command("Change a model's inputs and outputs.")
+@options.model
+@options.output
+@option("--input-shape", "NAME=1,224,224,3", "Pin an input; -1 leaves an axis.", _SHAPES, multiple=True)
+@option("--batch", "N", "Pin the first axis of inputs where it is dynamic.", _SHAPES, type=int)
+@option("--rename", "OLD=NEW", "Rename an input or output, in signatures too.", _NAMES, multiple=True)
+@names_option("--input-order", "A,B", "Put these inputs first, in this order.", _NAMES)
+@names_option("--output-order", "A,B", "Put these outputs first, in this order.", _NAMES)
+@names_option("--cut-inputs", "A,B", "Start at these tensors.", _CUTS)
+@names_option("--cut-outputs", "A,B", "End at these tensors; list an output to keep it.", _CUTS)
+@option("--io-type", "TYPE", "float32, int8 or uint8, at both ends.", _FORMS)
+@option("--input-type", "TYPE", "The same, for the inputs alone.", _FORMS)
+@option("--output-type", "TYPE", "The same, for the outputs alone.", _FORMS)
+@option("--io-layout", "nhwc", "Remove the transposes at both ends.", _FORMS)
+@option("--input-layout", "nhwc", "The same, for the inputs alone.", _FORMS)
+@option("--output-layout", "nhwc", "The same, for the outputs alone.", _FORMS)
+@option("--assume-nchw", None, "Take any end with four axes as NCHW.", _FORMS)
+@options.verify
+@options.inputs
+@options.as_json
+@options.limits
 def edit(
-    model: options.ModelPath,
-    output: options.Output,
-    input_shape: Annotated[_Many, _option(_SHAPES, "NAME=1,224,224,3", "Pin an input; -1 leaves an axis.")] = None,
-    batch: Annotated[int | None, _option(_SHAPES, "N", "Pin the first axis of inputs where it is dynamic.")] = None,
-    rename: Annotated[_Many, _option(_NAMES, "OLD=NEW", "Rename an input or output, in signatures too.")] = None,
-    input_order: Annotated[_Many, _option(_NAMES, "A,B", "Put these inputs first, in this order.")] = None,
-    output_order: Annotated[_Many, _option(_NAMES, "A,B", "Put these outputs first, in this order.")] = None,
-    cut_inputs: Annotated[_Many, _option(_CUTS, "A,B", "Start at these tensors.")] = None,
-    cut_outputs: Annotated[_Many, _option(_CUTS, "A,B", "End at these tensors; list an output to keep it.")] = None,
-    io_type: Annotated[str | None, _option(_FORMS, "TYPE", "float32, int8 or uint8, at both ends.")] = None,
-    input_type: Annotated[str | None, _option(_FORMS, "TYPE", "The same, for the inputs alone.")] = None,
-    output_type: Annotated[str | None, _option(_FORMS, "TYPE", "The same, for the outputs alone.")] = None,
-    io_layout: Annotated[str | None, _option(_FORMS, "nhwc", "Remove the transposes at both ends.")] = None,
-    input_layout: Annotated[str | None, _option(_FORMS, "nhwc", "The same, for the inputs alone.")] = None,
-    output_layout: Annotated[str | None, _option(_FORMS, "nhwc", "The same, for the outputs alone.")] = None,
-    assume_nchw: Annotated[
-        bool, typer.Option("--assume-nchw", help="Take any end with four axes as NCHW.", rich_help_panel=_FORMS)
-    ] = False,
-    verify: options.Verify = True,
-    inputs: options.Inputs = None,
-    as_json: options.Json = False,
+    model: Path, output: Path, input_shape: Sequence[str], rename: Sequence[str], as_json: bool, **settings: Any
 ) -> None:
     """Change a model's inputs and outputs. Names and shapes are those of the source model."""
     from circlefuse import api
@@ -43,25 +40,17 @@ def edit(
     from circlefuse.report.interface import render_edit
 
     shapes = options.pairs(input_shape, "--input-shape", "NAME=1,224,224,3", split_last=True)
+    for aspect in ("type", "layout"):
+        both = settings.pop(f"io_{aspect}")
+        settings |= {name: settings[name] or both for name in (f"input_{aspect}", f"output_{aspect}")}
     require_writable(output)
     with console.working(f"Editing {model.name}"):
         edited = api.edit_interface(
             model,
             format=format_of(output),
             input_shapes={name: _shape(text) for name, text in shapes.items()},
-            batch=batch,
             rename=options.pairs(rename, "--rename", "OLD=NEW", split_last=True),
-            input_order=options.names(input_order),
-            output_order=options.names(output_order),
-            cut_inputs=options.names(cut_inputs),
-            cut_outputs=options.names(cut_outputs),
-            input_type=input_type or io_type,
-            output_type=output_type or io_type,
-            input_layout=input_layout or io_layout,
-            output_layout=output_layout or io_layout,
-            assume_nchw=assume_nchw,
-            verify=verify,
-            inputs=inputs,
+            **settings,
         )
         edited.save(output)
     if as_json:

@@ -1,17 +1,15 @@
-from typing import Annotated
-
-import typer
+from pathlib import Path
 
 from circlefuse.cli import console, options
+from circlefuse.cli.declaring import command, option
 
 
-def inspect(
-    model: options.ModelPath,
-    target: Annotated[
-        str | None, typer.Option(metavar="NAME", help="List the ops that this runtime cannot take.")
-    ] = None,
-    as_json: options.Json = False,
-) -> None:
+@command("Show what a model holds and costs.")
+@options.model
+@option("--target", "NAME", "List the ops that this runtime cannot take.")
+@options.as_json
+@options.limits
+def inspect(model: Path, target: str | None, as_json: bool) -> None:
     """Show a model's interface, ops, weights, arithmetic, memory and metadata."""
     from circlefuse import api
     from circlefuse.report.inspection import render_inspection

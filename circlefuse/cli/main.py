@@ -3,19 +3,16 @@
 import gc
 import io
 import sys
-from typing import Annotated
 
-import typer
+import click
 
 from circlefuse import __version__
 from circlefuse.cli import bench, circle2circle, convert, diff, edit, explain, inspect, optimize, rules, trace, verify
 from circlefuse.cli.console import complain
-from circlefuse.cli.limits import with_limits
 from circlefuse.cli.signals import stoppable
 from circlefuse.errors import CirclefuseError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (
+_COMMANDS = (
     optimize.optimize,
     convert.convert,
     verify.verify,
@@ -26,23 +23,18 @@ for command in (
     edit.edit,
     diff.diff,
     bench.bench,
-):
-    app.command()(command if command is rules.rules else with_limits(command))
-app.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True})(
-    with_limits(circle2circle.circle2circle)
+    circle2circle.circle2circle,
 )
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"circlefuse {__version__}")
-        raise typer.Exit
+class _InOrder(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
 
 
-@app.callback()
-def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
+@click.group(cls=_InOrder, commands=_COMMANDS, context_settings={"max_content_width": 120})
+@click.version_option(__version__, message="circlefuse %(version)s")
+def _circlefuse() -> None:
     """A verifying optimizer for TFLite and Circle models."""
 
 
@@ -53,7 +45,7 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     try:
         with stoppable():
-            app(prog_name="circlefuse")
+            _circlefuse(prog_name="circlefuse")
     except CirclefuseError as error:
         sys.exit(complain(error))
     finally:

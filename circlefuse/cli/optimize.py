@@ -1,93 +1,55 @@
 import os
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from circlefuse.cli import console, options, runtime_options
+from circlefuse.cli.declaring import command, option, path_argument
 from circlefuse.collector import leave_to_exit
 from circlefuse.errors import UsageError
 
 _OUTPUT = "Output"
-_Models = Annotated[
-    list[Path],
-    typer.Argument(
-        metavar="MODEL", help="TFLite, Circle or Keras files, SavedModels, or folders of them.", readable=False
-    ),
-]
-_Output = Annotated[
-    str, typer.Option("--output", "-o", metavar="PATH", help="A file, whose extension picks the format, or a folder/.")
-]
-_Precision = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="For Keras and SavedModels: float32, float16, dynamic, or int8 from --inputs."),
-]
-_Jobs = Annotated[int | None, typer.Option("--jobs", "-j", metavar="N", min=1, help="Models to work on at once.")]
-_Reports = Annotated[
-    list[Path] | None,
-    typer.Option("--report", metavar="FILE", help="Also write a report, .json or .html.", rich_help_panel=_OUTPUT),
-]
-_Trace = Annotated[
-    Path | None, typer.Option(metavar="FILE.json", help="Also write each op's origin.", rich_help_panel=_OUTPUT)
-]
-_NodeData = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE.json", help="Also write the origins for Model Explorer.", rich_help_panel=_OUTPUT),
-]
-_EmbedOrigin = Annotated[
-    bool, typer.Option("--embed-origin", help="Keep the origins in the model.", rich_help_panel=_OUTPUT)
-]
 
 
+@command("Rewrite models, verify the results, and write them.")
+@path_argument("models", "MODEL...", nargs=-1, required=True)
+@option("--output -o", "PATH", "A file, whose extension picks the format, or a folder/.", required=True)
+@option("--precision", "NAME", "For Keras and SavedModels: float32, float16, dynamic, or int8 from --inputs.")
+@option("--jobs -j", "N", "Models to work on at once.", type=click.IntRange(1))
+@option("--report reports", "FILE", "Also write a report, .json or .html.", _OUTPUT, type=Path, multiple=True)
+@option("--trace", "FILE.json", "Also write each op's origin.", _OUTPUT, type=Path)
+@option("--node-data", "FILE.json", "Also write the origins for Model Explorer.", _OUTPUT, type=Path)
+@option("--embed-origin", None, "Keep the origins in the model.", _OUTPUT)
+@options.rule_choice
+@options.max_rewrites
+@options.verify
+@options.verify_each
+@options.inputs
+@runtime_options.runtimes
+@runtime_options.tuning
+@options.limits
 def optimize(
-    models: _Models,
-    output: _Output,
-    precision: _Precision = None,
-    jobs: _Jobs = None,
-    reports: _Reports = None,
-    trace: _Trace = None,
-    node_data: _NodeData = None,
-    embed_origin: _EmbedOrigin = False,
-    target: options.Target = "portable",
-    requantize: options.Requantize = False,
-    only: options.Only = None,
-    skip: options.Skip = None,
-    enable: options.Enable = None,
-    rules: options.RuleFiles = None,
-    max_rewrites: options.MaxRewrites = None,
-    verify: options.Verify = True,
-    verify_each: options.VerifyEach = False,
-    inputs: options.Inputs = None,
-    delegate: runtime_options.Delegate = None,
-    delegate_option: runtime_options.DelegateOptions = None,
-    accelerator: runtime_options.Accelerator = None,
-    accelerator_option: runtime_options.AcceleratorOptions = None,
-    tune: runtime_options.Tune = False,
-    max_memory: runtime_options.MaxMemory = None,
+    models: Sequence[Path],
+    output: str,
+    jobs: int | None,
+    reports: Sequence[Path],
+    trace: Path | None,
+    node_data: Path | None,
+    **settings: Any,
 ) -> None:
-    """Rewrite models, check the results on the interpreter, and write them."""
+    """Rewrite models, check the results on the interpreter, and write them.
+
+    A MODEL is a TFLite, Circle or Keras file, a SavedModel, or a folder of them.
+    """
     from circlefuse.api.converting import is_framework_model
 
-    settings = {
-        "precision": precision,
-        "target": target,
-        "requantize": requantize,
-        "only": options.names(only),
-        "skip": options.names(skip),
-        "enable": options.names(enable),
-        "rules": rules or (),
-        "embed_origin": embed_origin,
-        "max_rewrites": max_rewrites,
-        "verify": verify,
-        "verify_each": verify_each,
-        "inputs": inputs,
-        "runtimes": runtime_options.runtimes(delegate, delegate_option, accelerator, accelerator_option),
-        "tune": tune,
-        "max_memory": runtime_options.byte_count(max_memory),
-    }
-    asked = [(path, "html" if path.suffix.lower() in (".html", ".htm") else "report") for path in reports or ()]
+    asked = [(path, "html" if path.suffix.lower() in (".html", ".htm") else "report") for path in reports]
     asked += [(path, view) for path, view in ((trace, "trace"), (node_data, "node_data")) if path]
-    _require_apart([path for path, _ in asked], [*models, Path(output), *(rules or ()), *filter(None, [inputs])])
+    others = [*models, Path(output), *settings["rules"], *filter(None, [settings["inputs"]])]
+    _require_apart([path for path, _ in asked], others)
     views = dict(asked)
     first = models[0]
     if len(models) > 1 or (first.is_dir() and not is_framework_model(first)) or output.endswith(("/", os.sep)):
@@ -123,7 +85,7 @@ def _optimize_one(model: Path, output: Path, views: dict[Path, str], settings: d
 
 
 def _optimize_many(
-    models: list[Path], folder: Path, jobs: int | None, views: dict[Path, str], settings: dict[str, Any]
+    models: Sequence[Path], folder: Path, jobs: int | None, views: dict[Path, str], settings: dict[str, Any]
 ) -> None:
     from circlefuse import api
     from circlefuse.formats.files import require_writable
@@ -144,4 +106,4 @@ def _optimize_many(
     statuses = [console.complain(outcome.error) for outcome in outcomes if outcome.error]
     for path in views:
         console.write_text(path, console.as_json({"format": "circlefuse-batch", "version": 1, "models": entries}))
-    raise typer.Exit(min(statuses, default=0))
+    sys.exit(min(statuses, default=0))

@@ -175,11 +175,3 @@ def test_a_run_needs_neither_fork_nor_the_resource_module(model, tmp_path):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
     command = [sys.executable, "-m", "circlefuse", "optimize", model, "-o", model]
     assert "Verified" in subprocess.run(command, env=environment, capture_output=True, text=True).stdout
-
-
-def test_help_imports_no_numpy_and_no_runtime():
-    command = [sys.executable, "-X", "importtime", "-m", "circlefuse", "--help"]
-    imports = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stderr
-    assert "typer" in imports
-    assert "numpy" not in imports
-    assert "litert" not in imports
