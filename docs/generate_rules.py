@@ -14,10 +14,11 @@ def _entry(rule: Rule) -> str:
 
 
 def render() -> str:
-    sections = [
-        f"## {stage.name.capitalize()}\n\n| Rule | Formula | |\n|---|---|---|\n" + "\n".join(map(_entry, stage.rules))
-        for stage in PIPELINE.stages
-    ]
+    sections, listed = [], set()
+    for stage in PIPELINE.stages:
+        entries = [_entry(rule) for rule in stage.rules if rule not in listed]
+        listed.update(stage.rules)
+        sections.append("\n".join([f"## {stage.name.capitalize()}\n\n| Rule | Formula | |\n|---|---|---|", *entries]))
     head, opening, rest = PAGE.read_text(encoding="utf-8").partition("-->")
     return "\n\n".join([head + opening, *sections, rest[rest.index("<!--") :]])
 

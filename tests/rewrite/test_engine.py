@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import circlefuse
-from circlefuse.ir import Const, Model, TensorType
+from circlefuse.ir import Const, Decline, Model, Op, TensorType
 from circlefuse.ir.build import build_graph
 from circlefuse.ir.check import structural_faults
 from circlefuse.ops import (
@@ -21,9 +21,10 @@ from circlefuse.ops import (
     reshape,
     vector,
 )
-from circlefuse.rewrite import Match, rule
+from circlefuse.rewrite import Match, Pipeline, Settings, Stage, follows, rewrite, rule
 from circlefuse.rules.fusion.batch_norm import fold_affine
 from circlefuse.rules.layout.transposes import transpose_to_reshape
+from circlefuse.targets import PORTABLE
 from circlefuse.testing import applies, declines, model_of, randn, tensor
 
 
@@ -101,6 +102,34 @@ def test_a_rule_that_raises_is_named_with_its_node():
 
     with pytest.raises(circlefuse.RuleError, match=r"broken.*tanh_0.*ZeroDivisionError"):
         circlefuse.optimize(model_of(Tanh(tensor(2))), rules=[broken])
+
+
+def test_a_rule_is_tried_only_where_its_guard_holds():
+    tried = []
+
+    @rule(when=follows(Tanh))
+    def looks(op: Abs, m: Match):
+        tried.append(m.peek(op.x, Op).kind)
+        raise Decline
+
+    declines(looks, Abs(Logistic(Abs(Tanh(tensor(2, 2))))))
+    assert tried == ["TANH"]
+
+
+def test_a_refusal_is_forgotten_once_the_guard_fails():
+    @rule(when=follows(Neg))
+    def objects(op: Abs, m: Match):
+        raise Decline("it follows a NEG")
+
+    @rule(exact=True)
+    def cancels(op: Neg, m: Match):
+        return Tanh(m.absorb(m.absorb(op.x, Neg).x, Tanh).x)
+
+    model = model_of(Abs(Neg(Neg(Tanh(tensor(2, 2))))))
+    stages = Stage("first", (objects,)), Stage("second", (cancels,))
+    for count, reasons in ((1, ["it follows a NEG"]), (2, [])):
+        _, journal = rewrite(model, Settings(Pipeline(stages[:count]), PORTABLE))
+        assert [declined.reason for declined in journal.declined] == reasons
 
 
 def test_large_shared_weights_are_not_copied():

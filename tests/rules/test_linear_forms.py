@@ -1,11 +1,12 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from circlefuse import ops
+from circlefuse import ops, optimize
 from circlefuse.ir import INT8, INT16, INT32, Const, Quantization, TensorType
 from circlefuse.ops import (
     Activation,
@@ -41,7 +42,7 @@ from circlefuse.rules.layout.matmul import (
     matmul_to_dense,
 )
 from circlefuse.rules.layout.space_to_depth import fuse_space_to_depth
-from circlefuse.testing import ENCODINGS, applies, catches, declines, randn, reseed, tensor
+from circlefuse.testing import ENCODINGS, applies, catches, declines, model_of, randn, reseed, tensor
 
 RELU, VALID, SAME = Activation.RELU, Padding.VALID, Padding.SAME
 
@@ -323,6 +324,39 @@ def test_linear_chains():
     declines(merge_linear_chain, conv(conv(x, 8), 4, 3))
     declines(merge_linear_chain, conv(conv(x, 8, activation=RELU), 4))
     declines(merge_linear_chain, dense(dense(tensor(6, 8), 4), 2, depth=8))
+
+
+def layered(x, layer, count):
+    for _ in range(count):
+        x = layer(x)
+    return x
+
+
+def layers_per_merge(y, encoding):
+    result = optimize(model_of(y, encoding), only="merge_linear_chain", requantize=True, verify=False)
+    return [len(patch.matched) for patch in result.journal.patches]
+
+
+@pytest.mark.parametrize("encoding", ["float32", "float16", "weight-only"])
+@pytest.mark.parametrize("layer", [conv, dense, partial(dense, keep_num_dims=True)])
+def test_a_chain_of_float_layers_merges_in_one_rewrite(layer, encoding):
+    y = layered(layer(tensor(1, 5, 5, 8), activation=RELU), layer, 5)
+    applies(merge_linear_chain, y, leaving=[type(y), type(y)], encoding=encoding)
+    assert layers_per_merge(y, encoding) == [5]
+
+
+def test_a_chain_of_quantized_layers_merges_in_pairs():
+    y = layered(tensor(1, 5, 5, 8), conv, 3)
+    applies(merge_linear_chain, y, leaving=[Conv2D], encoding="int8", requantize=True)
+    assert layers_per_merge(y, "int8") == [2, 2]
+
+
+def test_a_chain_ends_before_a_layer_that_cannot_join_it():
+    x = tensor(6, 8)
+    tapped = dense(dense(x))
+    applies(merge_linear_chain, [tapped, layered(tapped, dense, 3)], leaving=[FullyConnected] * 2)
+    computed = FullyConnected(x, tensor(8, 8), randn(8))
+    applies(merge_linear_chain, layered(computed, dense, 3), leaving=[FullyConnected] * 2)
 
 
 def test_transposes_and_matmul_flags():

@@ -74,11 +74,11 @@ def test_padding_is_same_exactly_if_the_windows_are(size, kernel, stride, dilati
     window = Window(size, kernel, stride, dilation, SAME)
 
     def agree(size):
-        same = window._replace(size=size).pads
+        same = replace(window, size=size).pads
         return pixels(size, window.span, stride, before, after) == pixels(size, window.span, stride, *same)
 
     assert pads_as_same(window, (before, after)) == agree(size)
-    assert pads_as_same(window._replace(size=-1), (before, after)) == all(map(agree, range(1, 40)))
+    assert pads_as_same(replace(window, size=-1), (before, after)) == all(map(agree, range(1, 40)))
 
 
 @given(st.integers(5, 8), st.integers(2, 4), st.integers(1, 3), st.integers(-1, 1), st.booleans())

@@ -77,7 +77,7 @@ def merge_linear_chain(outer: FullyConnected | Conv2D, m: Match) -> Value:
     """W₂·(W₁∗x + b₁) + b₂  ⇒  (W₂·W₁)∗x + (W₂·b₁ + b₂)
 
     A dense layer after another, or a 1×1 convolution after any, if the product has fewer weights
-    than the two. A bottleneck has more, and stays.
+    than the two. A bottleneck has more, and stays. A longer chain of float layers goes at once.
     """
     merged = _merged_with_producer(outer, m)
     for _ in range(LONGEST_CHAIN):
