@@ -275,9 +275,11 @@ def _link_companions(tensor: Tensor, tensors: Numbered[Tensor]) -> None:
 
 
 def _find_spare_tensors(graph: Graph) -> None:
-    used = {*graph.inputs, *graph.exposed}
+    used = graph.tensors()
+    used.update(graph.inputs, graph.exposed)
     for op in graph.nodes():
-        used.update(op.input_tensors, op.outputs, (op.wire or {}).get("intermediates", ()))
+        if op.wire and "intermediates" in op.wire:
+            used.update(op.wire["intermediates"])
     for tensor in graph.declared:
         if tensor.companions:
             used.update(tensor.companions.values())

@@ -9,7 +9,8 @@ from circlefuse.ir.values import Tensor, Wire
 
 Position: TypeAlias = tuple[int, ...]
 """Orders ops. Those that replace the op at (4,) stand at (4, 0), (4, 1), …, so nothing else moves."""
-_Ops: TypeAlias = dict[Op, None]  # a set with a stable order
+_Ops: TypeAlias = tuple[Op] | dict[Op, None]
+"""A set with a stable order. Most tensors have one reader, and a tuple takes a fifth of the memory."""
 
 
 class Graph:
@@ -52,6 +53,10 @@ class Graph:
     def users(self, tensor: Tensor) -> Collection[Op]:
         return self._users.get(tensor, ())
 
+    def tensors(self) -> set[Tensor]:
+        """Those that ops read or write."""
+        return {*self._users, *self._producers}
+
     def preds(self, op: Op) -> list[Op]:
         producers = self._producers
         return list({producers[t]: None for t in op.input_tensors if t in producers})
@@ -87,7 +92,7 @@ class Graph:
         """A graph that shares this one's ops and tensors, and can be rewritten apart from it."""
         graph = object.__new__(Graph)
         graph.__dict__.update(self.__dict__)
-        users = {tensor: ops.copy() for tensor, ops in self._users.items()}
+        users = self._users | {tensor: ops.copy() for tensor, ops in self._users.items() if isinstance(ops, dict)}
         graph._index(self._positions.copy(), self._producers.copy(), users)
         return graph
 
@@ -95,19 +100,22 @@ class Graph:
         self._positions[op] = position
         for tensor in op.outputs:
             self._producers[tensor] = op
-        users = self._users
+        users, alone = self._users, (op,)
         for tensor in op.input_tensors:
-            if tensor in users:
-                users[tensor][op] = None
-            else:
-                users[tensor] = {op: None}
+            if (readers := users.setdefault(tensor, alone)) is not alone:
+                if isinstance(readers, tuple):
+                    readers = users[tensor] = dict.fromkeys(readers)
+                readers[op] = None
 
     def _remove(self, op: Op) -> None:
         del self._positions[op]
         for tensor in op.outputs:
             del self._producers[tensor]
+        users = self._users
         for tensor in op.input_tensors:
-            if users := self._users.get(tensor):  # the op may read it twice
-                users.pop(op, None)
-                if not users:
-                    del self._users[tensor]
+            readers = users.get(tensor, ())
+            if op in readers:  # it may read the tensor twice
+                if isinstance(readers, dict) and len(readers) > 1:
+                    del readers[op]
+                else:
+                    del users[tensor]

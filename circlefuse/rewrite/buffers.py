@@ -42,8 +42,10 @@ def _alike(blobs: Iterable[Blob], key: Callable[[Blob], Hashable]) -> list[list[
 
 
 def _sample(blob: Blob) -> bytes:
-    """The start, the middle and the end."""
-    memory, start, size = blob.memory, blob.start, min(blob.size, _SAMPLE_BYTES)
+    """The start, the middle and the end, or all of a small one."""
+    memory, start, size = blob.memory, blob.start, _SAMPLE_BYTES
+    if blob.size <= 16 * size:
+        return memory[start : start + blob.size]
     middle, last = start + (blob.size - size) // 2, start + blob.size - size
     return memory[start : start + size] + memory[middle : middle + size] + memory[last : last + size]
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
@@ -18,7 +19,7 @@ REQUANTIZE = "--requantize"
 _GROWTH_BYTES = 16 << 10
 _GROWTH_SHARE = 0.01
 
-_grid_of = attrgetter("type.quant")
+_grid_of, _size_of = attrgetter("type.quant"), attrgetter("size")
 
 
 def require_sound_quantization(patch: Patch) -> None:
@@ -97,14 +98,21 @@ def _cost(op: Op, target: Target) -> int:
 class SizeGate:
     """Declines a patch that would copy large weights which other ops still need."""
 
-    def __init__(self, model: Model) -> None:
-        self._readers = Counter(_blobs(model.ops()))
-        self._uncounted: list[Patch] = []  # the counts are needed only for a patch with large constants
-        self._allowed = max(_GROWTH_BYTES, _GROWTH_SHARE * sum(blob.size for blob in self._readers))
+    def __init__(self, source: Model) -> None:
+        self._source = source
+        self._uncounted: list[Patch] = []  # nothing is counted until a patch has large constants
+
+    @cached_property
+    def _readers(self) -> Counter[Blob]:
+        return Counter(_blobs(self._source.ops()))
+
+    @cached_property
+    def _allowed(self) -> float:
+        return max(_GROWTH_BYTES, _GROWTH_SHARE * sum(map(_size_of, set(_blobs(self._source.ops())))))
 
     def __call__(self, patch: Patch) -> None:
         added = _blobs([*patch.new, *patch.rewired.values()])
-        if sum([blob.size for blob in added]) <= self._allowed:
+        if (size := sum(map(_size_of, added))) <= _GROWTH_BYTES or size <= self._allowed:
             return
         while self._uncounted:
             self._readers.update(self._change(self._uncounted.pop()))
@@ -195,5 +203,5 @@ class _Upstream:
 
     def _extend(self, ops: Iterable[Op]) -> None:
         for op in ops:
-            if not self._tensors.isdisjoint(op.outputs) or self._is_sensitive(op):
+            if (self._tensors and not self._tensors.isdisjoint(op.outputs)) or self._is_sensitive(op):
                 self._tensors.update(op.outputs, op.input_tensors)

@@ -56,7 +56,7 @@ class Settings:
 def rewrite(source: Model, settings: Settings) -> tuple[Model, Journal]:
     """The source is left as it is."""
     model, journal = source.copy(), Journal()
-    size_gate, crossings = SizeGate(model), Crossings.of(model)
+    size_gate, crossings = SizeGate(source), Crossings.of(model)
     for index, graph in enumerate(model.graphs):
         if not (graph.decomposes or "").startswith(OWN_PREFIX):  # back ends rely on those being as specified
             with np.errstate(all="ignore"):  # weights may be anything; rules check what they make of them

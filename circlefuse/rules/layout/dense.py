@@ -7,7 +7,7 @@ import numpy as np
 
 from circlefuse.ir import DYNAMIC, Array, Const, Decline, Shape, Value, constant, require
 from circlefuse.ops import Activation, Add, Conv2D, FullyConnected, Linear, Reshaping, Sub, Transpose, reshape
-from circlefuse.rewrite import Match, follows, rule
+from circlefuse.rewrite import Match, rule
 from circlefuse.rules.layout.permutations import Permutation, identity, inverse
 from circlefuse.rules.layout.sizes import size_arithmetic
 from circlefuse.rules.layout.weights import is_per_channel, sums_exactly, with_outputs
@@ -72,7 +72,7 @@ def fuse_parallel_dense(op: Add | Sub, m: Match) -> Value:
     return replace(f, weights=w1.with_values(w1.values + sign * w2.values, 0), bias=Const(b1 + sign * b2))
 
 
-@rule(when=follows(Linear))
+@rule(when=lambda outer, _: isinstance(outer, FullyConnected) or _is_pointwise(outer))
 def merge_linear_chain(outer: FullyConnected | Conv2D, m: Match) -> Value:
     """W₂·(W₁∗x + b₁) + b₂  ⇒  (W₂·W₁)∗x + (W₂·b₁ + b₂)
 
