@@ -51,8 +51,8 @@ def options_of(op: Op) -> Union | None:
         return None
     if isinstance(op, ops.Reshape) and op.shape is not None and not op.new_shape:
         return None  # Intel's NPU plugin takes a table without a shape to mean a scalar
-    names = (*op.option_names, *[name for name in _DERIVED if hasattr(op, name)])
-    return _options_table(op.options_table, tuple([(name, getattr(op, name)) for name in names]))
+    derived = [(name, getattr(op, name)) for name in _DERIVED if hasattr(op, name)]
+    return _options_table(op.options_table, (*zip(op.option_names, op.options, strict=True), *derived))
 
 
 @lru_cache(maxsize=1024)
@@ -103,10 +103,10 @@ def _zeroed(cls: type[Op], dialect: Dialect) -> Wire:
 
 
 @lru_cache(maxsize=1024)
-def _option_values(kind: str, items: tuple[tuple[str, Any], ...], dialect: Dialect) -> dict[str, Any] | None:
+def _option_values(kind: str, items: tuple[tuple[str, Any], ...], dialect: Dialect) -> tuple[Any, ...] | None:
     cls = _TYPED[kind]
     if cls.options_table is None:
-        return {}
+        return ()
     layout = dialect.fields(cls.options_table)
     fields = {name: field.default for name, field in layout.items()} | dict(items)
     values: dict[str, Any] = {}
@@ -118,7 +118,7 @@ def _option_values(kind: str, items: tuple[tuple[str, Any], ...], dialect: Diale
         else:
             return None
     unread = any(value != layout[name].default for name, value in fields.items() if name not in _DERIVED)
-    return None if unread else values
+    return None if unread else tuple(values.values())
 
 
 def _parsers(cls: type[Op]) -> list[tuple[str, Callable[[Any], Any]]]:

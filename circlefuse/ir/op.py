@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, ClassVar, Generic, Self, TypeVar, dataclass_transform
 
@@ -16,7 +16,7 @@ _type_of: Callable[[Tensor], TensorType] = attrgetter("type")
 
 
 class _Remembered(Generic[_T]):
-    """`functools.cached_property` without the lock that it takes in Python 3.11."""
+    """`functools.cached_property`, without its lock and without making the op a dict of its own."""
 
     def __init__(self, compute: Callable[[Any], _T]) -> None:
         self._compute = compute
@@ -25,7 +25,8 @@ class _Remembered(Generic[_T]):
     def __get__(self, op: "Op", _: object = None) -> _T:
         if op is None:
             return self
-        value = op.__dict__[self._name] = self._compute(op)
+        value = self._compute(op)
+        setattr(op, self._name, value)
         return value
 
 
@@ -43,6 +44,7 @@ class Op(Value):
     options_table: ClassVar[str | None] = None
     is_variadic: ClassVar[bool] = False
     _get_inputs: ClassVar[Callable[["Op"], tuple[Value | None, ...]]]
+    _get_options: ClassVar[Callable[["Op"], tuple[Any, ...]]]
 
     kind: str = ""
     """The operator's name in the formats, or `CUSTOM:` and its code."""
@@ -67,7 +69,7 @@ class Op(Value):
 
     @property
     def options(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, name) for name in self.option_names)
+        return type(self)._get_options(self)
 
     @property
     def name(self) -> str:
@@ -112,29 +114,19 @@ class Op(Value):
 
     def with_inputs(self, inputs: Sequence[Value | None]) -> Self:
         """An expression that is this op, options and origin included, on other operands."""
-        op = self.rewired(inputs, ())
-        op._types = None
-        return op
+        return self.rewired(inputs, ())
 
     def rewired(self, inputs: Sequence[Value | None], outputs: tuple[Tensor, ...]) -> Self:
-        fields = {**self.__dict__, "outputs": outputs, "is_cleared": False}
-        fields.pop("input_tensors", None)
-        return self._assembled(fields, tuple(inputs))
+        op = self.of_operands(tuple(inputs), self.options)
+        op.kind, op.origin, op.version, op.wire = self.kind, self.origin, self.version, self.wire
+        op.outputs = outputs
+        return op
 
     @classmethod
-    def of_operands(cls, inputs: tuple[Tensor | None, ...], options: Mapping[str, Any]) -> Self:
-        """The reader's constructor: operands in the formats' order, and every option by name."""
-        return cls._assembled({**options, "input_tensors": list(filter(None, inputs))}, inputs)
-
-    @classmethod
-    def _assembled(cls, fields: dict[str, Any], inputs: tuple[Value | None, ...]) -> Self:
-        op = object.__new__(cls)
-        op.__dict__ = fields
-        fields["inputs"] = inputs
-        if cls.is_variadic:
-            fields[cls.operand_names[0]] = inputs
-        else:
-            fields.update(zip(cls.operand_names, inputs, strict=True))
+    def of_operands(cls, inputs: tuple[Value | None, ...], options: Sequence[Any]) -> Self:
+        """Operands in the formats' order, and every option in that of `option_names`."""
+        op = cls(inputs, *options) if cls.is_variadic else cls(*inputs, *options)  # type: ignore[call-arg]
+        op.inputs = inputs
         return op
 
     def __repr__(self) -> str:
@@ -169,13 +161,18 @@ def record(kind: str = "", options_table: str | None = None) -> Callable[[type[_
             cls.operand_names = tuple(f.name for f in operands)
             cls.option_names = tuple(f.name for f in fields if f not in operands)
             cls.is_variadic = operands[0].type in _MANY_OPERANDS
-            get: Callable[[Op], Any] = attrgetter(*cls.operand_names)
-            cls._get_inputs = get if cls.is_variadic or len(operands) > 1 else lambda op: (get(op),)
+            cls._get_inputs = attrgetter(*cls.operand_names) if cls.is_variadic else _tuple_of(cls.operand_names)
+            cls._get_options = _tuple_of(cls.option_names)
         cls.kind = kind or cls.kind
         cls.options_table = options_table or cls.options_table
         return cls
 
     return declare
+
+
+def _tuple_of(names: Sequence[str]) -> Callable[[Op], tuple[Any, ...]]:
+    """`attrgetter` gives a tuple only for two names or more."""
+    return attrgetter(*names) if len(names) > 1 else lambda op: tuple([getattr(op, name) for name in names])
 
 
 _ONE_OPERAND = (Value, Value | None)
