@@ -1,10 +1,10 @@
 """Between an operator's options table and the fields of its typed record."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
-from functools import cache, lru_cache
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from circlefuse import ops
 from circlefuse.formats.dialect import CIRCLE, TFLITE, Dialect
@@ -28,21 +28,26 @@ _TYPED: dict[str, type[Op]] = {
 }
 
 
-def typed_op(kind: str, inputs: Sequence[Tensor | None], options: object, dialect: Dialect) -> Op | None:
+class _Form(NamedTuple):
+    """What the operators of one kind and with the same options have in common."""
+
+    record: type[Op]
+    options: tuple[Any, ...]
+    required: list[int]
+    """The operands that cannot be left out."""
+    indices: list[int]
+    """Those that must be integers."""
+
+
+def typed_op(kind: str, inputs: tuple[Tensor | None, ...], options: object, dialect: Dialect) -> Op | None:
     """The record for an operator, or None if it holds anything that the record does not."""
-    cls = _TYPED.get(kind)
-    if cls is None or cls is ops.Composite or (operands := _operands(cls, inputs)) is None:
-        return None
-    if options is None or (isinstance(options, Union) and options.fields is None):
-        fields = _zeroed(cls, dialect)
-    elif isinstance(options, Union) and options.fields is not None:
-        if options.table != cls.options_table and (cls.options_table or options.fields):
-            return None
-        fields = options.fields
+    if isinstance(options, Union) and options.fields is not None:
+        form = _form(kind, options.table, tuple(options.fields.items()), dialect)
     else:
+        form = _form(kind, None, (), dialect) if options is None or isinstance(options, Union) else None
+    if form is None or (operands := _operands(form, inputs)) is None:
         return None
-    values = _option_values(kind, tuple(fields.items()), dialect)
-    return None if values is None else cls.of_operands(operands, values)
+    return form.record.of_operands(operands, form.options)
 
 
 def options_of(op: Op) -> Union | None:
@@ -70,30 +75,35 @@ def _wire_fields(options: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]
             yield _RENAMED.get(name, name), value.name if isinstance(value, Enum | DType) else value
 
 
-def _operands(cls: type[Op], inputs: Sequence[Tensor | None]) -> tuple[Tensor | None, ...] | None:
+def _operands(form: _Form, inputs: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
     """One for each of the record's, or None if they do not fit."""
-    if cls.is_variadic:
-        return tuple(inputs) if inputs and None not in inputs else None
-    missing = len(cls.operand_names) - len(inputs)
-    operands = tuple(inputs) + (None,) * missing
-    if missing < 0 or (None in operands and any(operands[index] is None for index in _required(cls.kind))):
+    record, _, required, indices = form
+    if record.is_variadic:
+        return inputs if inputs and None not in inputs else None
+    missing = len(record.operand_names) - len(inputs)
+    operands = inputs + (None,) * missing
+    if missing < 0 or (None in operands and any(operands[index] is None for index in required)):
         return None
-    for index in _index_operands(cls.kind):
+    for index in indices:
         if (operand := operands[index]) is not None and operand.type.dtype not in (INT32, INT64):
             return None
     return operands
 
 
-@cache
-def _index_operands(kind: str) -> list[int]:
-    return [index for index, name in enumerate(_TYPED[kind].operand_names) if name in _INDICES]
-
-
-@cache
-def _required(kind: str) -> list[int]:
-    cls = _TYPED[kind]
+@lru_cache(maxsize=1024)
+def _form(kind: str, table: str | None, fields: tuple[tuple[str, Any], ...], dialect: Dialect) -> _Form | None:
+    cls = _TYPED.get(kind)
+    if (
+        cls is None
+        or cls is ops.Composite
+        or (table not in (None, cls.options_table) and (cls.options_table or fields))
+    ):
+        return None
+    options = _option_values(cls, _zeroed(cls, dialect) if table is None else dict(fields), dialect)
     types = {field.name: field.type for field in dataclasses.fields(cls)}
-    return [index for index, name in enumerate(cls.operand_names) if isinstance(types[name], type)]
+    required = [index for index, name in enumerate(cls.operand_names) if isinstance(types[name], type)]
+    indices = [index for index, name in enumerate(cls.operand_names) if name in _INDICES]
+    return None if options is None else _Form(cls, options, required, indices)
 
 
 def _zeroed(cls: type[Op], dialect: Dialect) -> Wire:
@@ -102,13 +112,11 @@ def _zeroed(cls: type[Op], dialect: Dialect) -> Wire:
     return {field.name: 0 for field in layout if field.kind == "scalar"}
 
 
-@lru_cache(maxsize=1024)
-def _option_values(kind: str, items: tuple[tuple[str, Any], ...], dialect: Dialect) -> tuple[Any, ...] | None:
-    cls = _TYPED[kind]
+def _option_values(cls: type[Op], stored: Wire, dialect: Dialect) -> tuple[Any, ...] | None:
     if cls.options_table is None:
         return ()
     layout = dialect.fields(cls.options_table)
-    fields = {name: field.default for name, field in layout.items()} | dict(items)
+    fields = {name: field.default for name, field in layout.items()} | stored
     values: dict[str, Any] = {}
     for name, parse in _parsers(cls):
         if name in _PAIRS:

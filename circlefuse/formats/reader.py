@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
 from circlefuse.collector import collector_paused
 from circlefuse.errors import ModelError
@@ -43,8 +44,15 @@ from circlefuse.ops.shapes import settle_types
 _is_variable = attrgetter("is_variable")
 
 _DEEPEST_COMPOSITE = 16  # deeper ones stay opaque
+_DECODERS = ("DEQUANTIZE", "DENSIFY")
 _KNOWN_CUSTOM_OPS = (Erf.kind, FlexErf.kind)
 _COMPILED_OPS = ("CUSTOM:DISPATCH_OP", "CUSTOM:ethos-u", "CUSTOM:edgetpu-custom-op")
+
+
+class _Code(NamedTuple):
+    kind: str
+    version: int
+    has_effect: bool
 
 
 @collector_paused()
@@ -58,7 +66,7 @@ class _Reader:
         self._decoder = decoder
         self._dialect = dialect
         self._wire = decoder.model()
-        self._kinds = Numbered(map(self._kind, self._wire.pop("operator_codes", ())), "operator code")
+        self._codes = Numbered(map(self._code, self._wire.pop("operator_codes", ())), "operator code")
         self._blobs = Numbered(self._read_buffers(), "buffer")
         self._subgraphs = Numbered[Wire](self._wire.pop("subgraphs", ()), "subgraph")
         self._graphs: dict[int, Graph | None] = {}
@@ -85,7 +93,7 @@ class _Reader:
         for graph in graphs:
             self._frozen += [f"it is not in execution order: {fault}" for fault in order_faults(graph)][:1]
             _find_spare_tensors(graph)
-        wire["source_codes"] = list(self._kinds.values())
+        wire["source_codes"] = [(code.kind, code.version) for code in self._codes.values()]
         wire["unused_buffers"] = [blob for blob in self._blobs.values() if blob not in self._used_blobs]
         tail = read_tail(source.blob.memory, self._decoder.extent)
         frozen = next(iter(self._frozen), None)
@@ -97,12 +105,13 @@ class _Reader:
                 graph.control_edges = [(ops[a].origin, ops[b].origin) for a, b in pairs]
         return model
 
-    def _kind(self, code: Wire) -> tuple[str, int]:
+    def _code(self, code: Wire) -> _Code:
         old, new = code.get("deprecated_builtin_code", 0), code.get("builtin_code", 0)
         # Circle's own ops have negative codes, so "the larger of the two" would read them as ADD.
         number = old if self._dialect is CIRCLE and old < 0 else new if new < 0 else max(old, new)
         kind = self._dialect.names("BuiltinOperator").get(number, f"UNKNOWN:{number}")
-        return f"CUSTOM:{code.get('custom_code', '')}" if kind == "CUSTOM" else kind, code.get("version", 1)
+        kind = f"CUSTOM:{code.get('custom_code', '')}" if kind == "CUSTOM" else kind
+        return _Code(kind, code.get("version", 1), may_have_effect(kind) and kind not in _KNOWN_CUSTOM_OPS)
 
     def _read_buffers(self) -> list[Blob | None]:
         blobs: list[Blob | None] = [None]  # buffer 0 means "no data", whatever it holds
@@ -191,7 +200,7 @@ class _Reader:
         position: int,
         is_ordered: bool,
     ) -> Op:
-        kind, version = self._kinds[wire.pop("opcode_index", 0)]
+        kind, version, has_effect = self._codes[wire.pop("opcode_index", 0)]
         output_indices = wire.pop("outputs", ())
         inputs = tuple([None if i == -1 else tensors[i] for i in wire.get("inputs", ())])
         outputs = tensors.at(output_indices)
@@ -199,16 +208,13 @@ class _Reader:
             self._frozen.append(f"it is already compiled ({kind.removeprefix('CUSTOM:')})")
         if not (is_plain := _PLAIN_FIELDS.issuperset(wire)):
             self._link(wire, tensors)
-            is_plain = not any(wire[name] for name in wire.keys() - _PLAIN_FIELDS)
-        has_effect = is_ordered or any(map(_is_variable, filter(None, inputs + outputs)))
-        if kind in _KNOWN_CUSTOM_OPS:  # their custom options only repeat the types, and travel in `wire`
-            is_plain = True
-        else:
-            has_effect = has_effect or may_have_effect(kind)
+            # The options of a known custom op only repeat the types, and travel in `wire`.
+            is_plain = kind in _KNOWN_CUSTOM_OPS or not any(wire[name] for name in wire.keys() - _PLAIN_FIELDS)
+        has_effect = has_effect or is_ordered or any(map(_is_variable, filter(None, inputs + outputs)))
         op: Op | None = self._composite(wire, inputs) if kind == Composite.kind and not is_ordered else None
         if is_plain and not has_effect:
-            if _is_decoder(kind, inputs, outputs) and output_indices[0] not in ports and (stored := inputs[0]):
-                op, outputs = _decoder(kind, stored, outputs[0])
+            if kind in _DECODERS and _decodes(inputs, outputs) and output_indices[0] not in ports:
+                op, outputs = _decoder(kind, inputs[0], outputs[0])
                 tensors[output_indices[0]] = outputs[0]
             else:
                 op = typed_op(kind, inputs, wire.get("builtin_options"), self._dialect)
@@ -253,11 +259,11 @@ class _Reader:
 _PLAIN_FIELDS = frozenset(["inputs", "builtin_options", "debug_metadata_index"])
 
 
-def _is_decoder(kind: str, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> bool:
-    return kind in ("DEQUANTIZE", "DENSIFY") and len(inputs) == len(outputs) == 1 and isinstance(inputs[0], Const)
+def _decodes(inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> bool:
+    return len(inputs) == len(outputs) == 1 and isinstance(inputs[0], Const)
 
 
-def _decoder(kind: str, stored: Tensor, output: Tensor) -> tuple[Op, tuple[Tensor]]:
+def _decoder(kind: str, stored: Tensor | None, output: Tensor) -> tuple[Op, tuple[Tensor]]:
     assert isinstance(stored, Const)
     type = TensorType(stored.type.shape, FLOAT32) if kind == "DEQUANTIZE" else stored.type
     decoded = Const.in_blob(type, None, output.name, output.wire)

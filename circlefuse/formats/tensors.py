@@ -13,15 +13,20 @@ COMPANION_FIELDS = ("scales", "zero_points")
 
 def read_tensor(wire: Wire, blob: Blob | None, is_computed: bool) -> Tensor:
     """`is_computed` says that an op or the caller writes the tensor, whatever its buffer holds."""
-    name, is_variable = wire.get("name", ""), wire.get("is_variable", False)
-    if (blob is None and 0 not in wire.get("shape", ())) or is_computed or is_variable:
-        tensor = Tensor(_read_type(wire, wire.get("shape_signature")), name, wire, blob)
+    name, shape, is_variable = wire.get("name", ""), wire.get("shape", ()), wire.get("is_variable", False)
+    is_const = not (is_computed or is_variable) and (blob is not None or 0 in shape)
+    type = _plain_type(shape, None if is_const else wire.get("shape_signature"), wire.get("type", "FLOAT32"))
+    if type is None or (is_const and not type.is_static):
+        raise ModelError(f"the file is damaged: tensor {name!r} has a negative dimension")
+    if quantization := wire.get("quantization"):
+        type = _with_grid(type, quantization)
+    if not is_const:
+        tensor = Tensor(type, name, wire, blob)
         tensor.is_variable = is_variable
         return tensor
-    const = Const.in_blob(_read_type(wire, None), blob, name, wire)
-    const.is_packed = "sparsity" in wire or details_of(wire) is not None or bool(wire.get("compression_type"))
-    if not const.type.is_static:
-        raise ModelError(f"the file is damaged: constant {name!r} has a negative dimension")
+    const = Const.in_blob(type, blob, name, wire)
+    if "sparsity" in wire or wire.get("compression_type") or (quantization and details_of(wire)):
+        const.is_packed = True
     return const
 
 
@@ -47,13 +52,14 @@ def tensor_table(tensor: Tensor) -> Wire:
     return wire
 
 
-def _read_type(wire: Wire, signature: tuple[int, ...] | None) -> TensorType:
-    shape = wire.get("shape", ())
-    type = _plain_type(_reconciled(shape, signature) if signature else shape, wire.get("type", "FLOAT32"))
-    if type is None:
-        raise ModelError(f"the file is damaged: tensor {wire.get('name', '')!r} has a negative dimension")
-    quantization = wire.get("quantization")
-    if not quantization or "INT" not in type.dtype.name or not (scales := quantization.get("scale")):
+@lru_cache(maxsize=4096)
+def _plain_type(shape: Shape, signature: Shape | None, dtype: str | int) -> TensorType | None:
+    shape = _reconciled(shape, signature) if signature else shape
+    return None if shape and min(shape) < DYNAMIC else TensorType.plain(shape, DType.named(str(dtype)))
+
+
+def _with_grid(type: TensorType, quantization: Wire) -> TensorType:
+    if "INT" not in type.dtype.name or not (scales := quantization.get("scale")):
         return type
     zero_points = quantization.get("zero_point") or (0,)
     if len(zero_points) != len(scales):
@@ -62,7 +68,6 @@ def _read_type(wire: Wire, signature: tuple[int, ...] | None) -> TensorType:
     return type.with_quant(Quantization(scales, zero_points, axis))
 
 
-@lru_cache(maxsize=1024)
 def _reconciled(shape: Shape, signature: Shape) -> Shape:
     """Runtimes go by the shape, so a signature cannot fix a size that the shape, perhaps edited, gives otherwise."""
     if len(shape) != len(signature):
@@ -76,8 +81,3 @@ def doubt_scalars(inputs: Iterable[Tensor], tensors: Iterable[Tensor]) -> None:
     if shapeless and any((tensor.wire or {}).get("has_rank") for tensor in tensors):
         for tensor in shapeless:
             tensor.type = tensor.type.unranked()
-
-
-@lru_cache(maxsize=4096)
-def _plain_type(shape: Shape, dtype: str | int) -> TensorType | None:
-    return None if shape and min(shape) < DYNAMIC else TensorType.plain(shape, DType.named(str(dtype)))

@@ -42,7 +42,7 @@ def order_faults(graph: Graph) -> Iterator[str]:
 
 
 def buffer_fault(const: Const) -> str | None:
-    if const.blob is None or const.is_packed or const.type.dtype.numpy is None:
+    if const.blob is None or const.blob.size == const.type.nbytes or const.is_packed or const.type.dtype.numpy is None:
         return None
     # A file may pad its buffers; circlefuse itself has no reason to.
     held, needed = const.blob.size, const.type.nbytes

@@ -53,6 +53,10 @@ class Graph:
     def users(self, tensor: Tensor) -> Collection[Op]:
         return self._users.get(tensor, ())
 
+    def results(self) -> Collection[Tensor]:
+        """The tensors that ops write."""
+        return self._producers.keys()
+
     def tensors(self) -> set[Tensor]:
         """Those that ops read or write."""
         return {*self._users, *self._producers}

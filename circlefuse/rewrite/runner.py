@@ -1,9 +1,9 @@
 """Runs a pipeline over every subgraph until no rule applies."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
+from operator import attrgetter
 
 import numpy as np
 
@@ -86,6 +86,11 @@ def _census(ops: Iterable[Op]) -> Census:
     return frozenset(kinds)
 
 
+def _stacked(ops: Sequence[Op], stage: Stage) -> Iterable[Op]:
+    """With the one that the stage visits first on top."""
+    return ops if stage.backward else reversed(ops)
+
+
 class _Runner:
     def __init__(
         self,
@@ -105,7 +110,7 @@ class _Runner:
         self._size_gate = size_gate
         self._rounding_gate = rounding_gate
         self._census = _census(self._graph.nodes())
-        self._has_unknown_shapes = not all(t.type.is_static for op in self._graph.nodes() for t in op.outputs)
+        self._has_unknown_shapes = not all(map(attrgetter("type.is_static"), self._graph.results()))
 
     def run(self) -> None:
         self._remove_dead_code()
@@ -137,12 +142,9 @@ class _Runner:
         by_root = stage.rules_by_root(self._census)
         if not (self._has_unknown_shapes or any(by_root.values())):
             return False
-        ops = graph.nodes()
-        pending = deque(reversed(ops) if stage.backward else ops)
-        queued = set(ops)
+        pending = dict.fromkeys(_stacked(graph.nodes(), stage))  # a stack that holds no op twice
         while pending:
-            op = pending.popleft()
-            queued.discard(op)
+            op, _ = pending.popitem()
             if self._has_unknown_shapes and op in graph:
                 changed |= sharpen_types(op)
             if (rules := by_root[type(op)]) and op in graph and (patch := self._first_patch(op, rules)):
@@ -150,9 +152,7 @@ class _Runner:
                 if not self._has_budget():
                     break
                 changed, by_root = True, stage.rules_by_root(self._census)
-                neighbours = [neighbour for neighbour in self._neighbours(patch) if neighbour not in queued]
-                queued.update(neighbours)
-                pending.extendleft(neighbours if stage.backward else reversed(neighbours))
+                pending.update(dict.fromkeys(_stacked(self._neighbours(patch), stage)))
         return changed
 
     def _neighbours(self, patch: Patch) -> list[Op]:
@@ -166,11 +166,12 @@ class _Runner:
         """Nearly every attempt is declined at once, so all that the attempts can share is made before them."""
         if not (op.is_cleared or is_rewritable(op)) or isinstance(op, Decode) or not op.outputs:
             return None
+        graph, refusals = self._graph, self._refusals.get(op)
         m = bare = None
         for rule in rules:
             try:
-                if rule.when is None or rule.when(op, self._graph):
-                    m = m or Match(self._model, self._graph, op)
+                if (guard := rule.when) is None or guard(op, graph):
+                    m = m or Match(self._model, graph, op)
                     m.exact = rule.exact
                     root = op if rule.activation else (bare := bare or without_activation(op))
                     return self._patch(rule, m, rule.function(root, m))
@@ -186,8 +187,8 @@ class _Runner:
                 raise
             except (Exception, SystemExit) as error:
                 raise RuleError(f"the rule {rule.name} failed on {op.kind} {op.name!r}: {error!r}") from error
-            if op in self._refusals:
-                self._refusals[op].pop(rule.name, None)
+            if refusals:
+                refusals.pop(rule.name, None)
         return None
 
     def _patch(self, rule: Rule, m: Match, replacement: Replacement) -> Patch:
