@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -143,8 +143,8 @@ class Decoder:
 
     def _vectors(self, positions: _Positions, code: str) -> list[tuple[Any, ...]]:
         memory, (starts, lengths) = self._memory, self._spans(positions, _WIDTHS[code], cost=1)
-        unpack = {length: vector_layout(length, code).unpack_from for length in set(lengths)}
-        return [unpack[length](memory, start) for start, length in zip(starts, lengths, strict=True)]
+        layouts = {length: vector_layout(length, code) for length in set(lengths)}
+        return list(map(struct.Struct.unpack_from, map(layouts.__getitem__, lengths), repeat(memory), starts))
 
     def _vectors_of_tables(self, positions: _Positions, table: str) -> list[list[Wire]]:
         starts, lengths = self._spans(positions, 4, cost=1)

@@ -5,7 +5,8 @@ As in the decoder, like tables go a field at a time: each method takes many thin
 
 import struct
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, chain, islice
+from functools import partial
+from itertools import accumulate, chain, islice, starmap
 from operator import itemgetter, sub
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,6 +19,7 @@ ALIGNMENT = 16
 MAX_FLATBUFFER_BYTES = 2**31 - 1
 
 _U32 = struct.Struct("<I")
+_TERMINATORS = [bytes(4 - used) for used in range(4)]  # of a string, and up to the next word
 _OUTSIDE = (("Buffer", "offset"), ("Operator", "large_custom_options_offset"))
 
 
@@ -133,7 +135,7 @@ class Encoder:
         if kind == "vector":
             return self._numbers(member, values)
         if kind == "string":
-            return self._vectors([_U32.pack(len(raw)) + raw + b"\0" for raw in map(raw_text, values)])
+            return self._strings(values)
         if kind == "table":
             return self._tables(values, member)
         starts = self._numbers("I", [[0] * len(tables) for tables in values])
@@ -153,14 +155,18 @@ class Encoder:
                 self._outside.setdefault(value.blob, []).append(cell)
         return [0] * len(cells)
 
-    def _numbers(self, code: str, vectors: Iterable[Sequence[float]]) -> list[int]:
-        records = [_U32.pack(len(values)) + vector_layout(len(values), code).pack(*values) for values in vectors]
-        return self._vectors(records, max(struct.calcsize(code), 4))
+    def _numbers(self, code: str, vectors: Sequence[Sequence[float]]) -> list[int]:
+        return by_group([*map(len, vectors)], lambda length, at: self._vectors(code, length, [vectors[i] for i in at]))
 
-    def _vectors(self, records: Iterable[bytes], alignment: int = 4) -> list[int]:
-        """Each record begins with its length."""
-        padded = [record + bytes(-len(record) % alignment) for record in records]
-        return [*accumulate(map(len, padded), initial=self._append(b"".join(padded), alignment))][:-1]
+    def _vectors(self, code: str, length: int, vectors: Sequence[Sequence[float]]) -> range:
+        alignment = max(struct.calcsize(code), 4)
+        layout = _padded(f"<I{length}{code}", alignment)
+        start = self._append(b"".join(starmap(partial(layout.pack, length), vectors)), alignment)
+        return range(start, len(self._head), layout.size)
+
+    def _strings(self, strings: Iterable[str]) -> list[int]:
+        records = [_U32.pack(len(raw)) + raw + _TERMINATORS[len(raw) % 4] for raw in map(raw_text, strings)]
+        return [*accumulate(map(len, records), initial=self._append(b"".join(records), 4))][:-1]
 
     def _append(self, data: bytes, alignment: int) -> int:
         """What follows the first four bytes of `data` is aligned."""
@@ -183,7 +189,7 @@ class Encoder:
         plan = self._plans[table, names] = _Plan(
             self._append(vector_layout(2 + len(slots), "H").pack(4 + 2 * len(slots), size, *slots), 2),
             alignment,
-            struct.Struct(f"{codes}{-size % alignment}x"),
+            _padded(codes, alignment),
             tuple(zip(fields, offsets, strict=True)),
             unions,
             tuple(name for name in names if name not in layout and name not in tags),
@@ -207,6 +213,10 @@ class Encoder:
 
     def _cannot_hold(self, what: str) -> ConversionError:
         return ConversionError(f"the {self._dialect.title} format cannot hold {what}")
+
+
+def _padded(codes: str, alignment: int) -> struct.Struct:
+    return struct.Struct(f"{codes}{-struct.calcsize(codes) % alignment}x")
 
 
 def _is_bare(value: object) -> bool:

@@ -22,8 +22,7 @@ def expressions(values: Iterable[Value], seen: set[Op] | None = None) -> Iterato
     while stack:
         parent, operands = stack[-1]
         for operand in operands:
-            result = as_result(operand)
-            if result is not None and (op := result[0]) not in seen:
+            if not isinstance(operand, Tensor) and (result := as_result(operand)) and (op := result[0]) not in seen:
                 seen.add(op)
                 stack.append((op, iter(op.inputs)))
                 break
