@@ -81,8 +81,8 @@ class Op(Value):
 
     @property
     def types(self) -> tuple[TensorType, ...]:
-        if self.outputs:
-            return tuple(map(_type_of, self.outputs))
+        if outputs := self.outputs:
+            return (outputs[0].type,) if len(outputs) == 1 else tuple(map(_type_of, outputs))
         if self._types is None:
             self._types = self.infer_all()
         return self._types
@@ -126,8 +126,12 @@ class Op(Value):
     def of_operands(cls, inputs: tuple[Value | None, ...], options: Sequence[Any]) -> Self:
         """Operands in the formats' order, and every option in that of `option_names`."""
         op = cls(inputs, *options) if cls.is_variadic else cls(*inputs, *options)  # type: ignore[call-arg]
-        op.inputs = inputs
+        op.inputs, op.input_tensors = inputs, [value for value in inputs if isinstance(value, Tensor)]
         return op
+
+    def with_operands(self, **operands: Value | None) -> Self:
+        """What `dataclasses.replace` gives for new operands, in half the time."""
+        return self.of_operands(tuple(map(operands.get, self.operand_names, self.inputs)), self.options)
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name!r}>"

@@ -83,13 +83,16 @@ class _Patcher:
 
     def _place(self, needed: Mapping[Tensor, Value]) -> None:
         """Each new op stands where the first result that uses it stood, so no cycle can form."""
-        graph, placer = self._graph, self._placer
-        live = set(expressions(needed.values())) if len(self._results) > 1 else None
+        graph, placer, owners = self._graph, self._placer, self._owners
+        tensors, live = list(self._results), None
+        if len(tensors) > 1:
+            tensors.sort(key=lambda tensor: graph.position(owners[tensor]))
+            live = set(expressions(needed.values()))
         seen: set[Op] = set()
         by_owner: dict[Op, list[Op]] = {}
-        for tensor in sorted(self._results, key=lambda tensor: graph.position(self._owners[tensor])):
+        for tensor in tensors:
             value = needed.get(tensor, self._results[tensor])
-            ops = by_owner.setdefault(self._owners[tensor], [])
+            ops = by_owner.setdefault(owners[tensor], [])
             for op in expressions([value], seen):
                 if live is None or op in live:
                     ops += placer.place(op, f"{tensor.name}/{op.kind.lower()}", self._stored)
@@ -146,13 +149,14 @@ class _Patcher:
             return not is_needed and gone_readers.get(tensor, 0) == len(graph.users(tensor))
 
         while pending:
-            for tensor in dict.fromkeys(pending.pop().input_tensors):
-                producer = graph.producer(tensor)
-                if producer is not None:
-                    gone_readers[tensor] = gone_readers.get(tensor, 0) + 1
-                    if producer not in old and not producer.has_effect and all(map(is_unread, producer.outputs)):
-                        old[producer] = None
-                        pending.append(producer)
+            for tensor in dict.fromkeys(filter(graph.producer, pending.pop().input_tensors)):
+                gone_readers[tensor] = gone_readers.get(tensor, 0) + 1
+                producer = graph.producer(tensor) if is_unread(tensor) else None
+                if producer is None or producer in old or producer.has_effect:
+                    continue
+                if len(producer.outputs) == 1 or all(map(is_unread, producer.outputs)):
+                    old[producer] = None
+                    pending.append(producer)
         for owner in self._owners.values():
             require(len(owner.outputs) == 1 or all(t in self._results or is_unread(t) for t in owner.outputs))
         return old

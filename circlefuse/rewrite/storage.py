@@ -76,9 +76,7 @@ def _per_tensor(literal: Const, dtype: DType) -> Const:
 
 
 def _with(op: Linear, **operands: Value) -> Linear:
-    return op.rewired(
-        [operands.get(name, value) for name, value in zip(op.operand_names, op.inputs, strict=True)], op.outputs
-    )
+    return op.rewired(op.with_operands(**operands).inputs, op.outputs)
 
 
 def _with_bias(op: Linear) -> Linear:

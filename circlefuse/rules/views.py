@@ -1,7 +1,6 @@
 """Ways of seeing ops that several rules share. Each owns one set of details, once."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -140,4 +139,4 @@ def folded(f: Linear, chain: Affine) -> Linear:
     bias = scaled + shift
     if (moved := _peak(scaled) / LARGEST_SHIFT) > _peak(bias):
         require(moved <= _peak(w.values) * _peak(scale), f"the huge bias of {f.name} rounds its result")
-    return replace(f, weights=w.scaled(scale, f.out_axis), bias=Const(bias))
+    return f.with_operands(weights=w.scaled(scale, f.out_axis), bias=Const(bias))

@@ -100,7 +100,7 @@ def _merged_with_producer(outer: Linear, m: Match) -> Linear:
     require(_are_stored_alike(w1, w2), "the weights are stored differently")
     mix = w2.values.reshape(outer.out_channels, -1)
     product = (mix @ w1.values.reshape(inner.out_channels, -1)).reshape(len(mix), *w1.type.shape[1:])
-    merged = replace(inner, weights=w1.with_values(product, 0), bias=Const(mix @ b1 + b2))
+    merged = inner.with_operands(weights=w1.with_values(product, 0), bias=Const(mix @ b1 + b2))
     if isinstance(merged, FullyConnected):
         return replace(merged, keep_num_dims=outer.type.rank != 2)
     return merged
