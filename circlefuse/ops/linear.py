@@ -47,6 +47,10 @@ class Convolution(Linear, Windowed):
         return height, width
 
     @property
+    def is_pointwise(self) -> bool:
+        return self.kernel == self.stride == (1, 1)
+
+    @property
     def groups(self) -> int:
         raise NotImplementedError
 

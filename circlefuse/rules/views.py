@@ -63,7 +63,7 @@ def affine(op: Op) -> Affine:
     if channels > 1 and x.type.shape[-1] != channels:
         raise Decline(f"the constant of {op.name} widens its input")
     c = const.values.ravel()
-    if not math.isfinite(_peak(c)) or (divides and not c.all()):
+    if not math.isfinite(peak(c)) or (divides and not c.all()):
         raise Decline(f"{op.name} is not finite")
     if isinstance(op, Add):
         return Affine(x, _ONE, c)
@@ -93,15 +93,15 @@ def _extended(chain: Affine, m: Match) -> Affine:
             break
         longer = chain.after(link)
         # The order matters in (mask − 1)·1e9 + bias, and in rounding by (x + 1.5·2²³) − 1.5·2²³.
-        moved = 0.0 if link.shift is _ZERO else _peak(link.shift * chain.scale)
-        if moved and moved > LARGEST_SHIFT * min(1.0, _peak(longer.scale) + _peak(longer.shift)):
+        moved = 0.0 if link.shift is _ZERO else peak(link.shift * chain.scale)
+        if moved and moved > LARGEST_SHIFT * min(1.0, peak(longer.scale) + peak(longer.shift)):
             break
         m.absorb(chain.x, AFFINE_OPS)
         chain = longer
     return chain
 
 
-def _peak(values: Array) -> float:
+def peak(values: Array) -> float:
     """The greatest magnitude, or NaN if there is one. On a short vector, `max` takes four times as long."""
     sizes = np.abs(values)
     return float(sizes.item(sizes.argmax())) if sizes.size else 0.0
@@ -121,7 +121,7 @@ def parameters(f: Linear) -> tuple[Const, Array]:
     if x_grid is None or weight_grid is None:
         require(bias.type.dtype is FLOAT32)
         values = bias.values.ravel()
-        if not math.isfinite(_peak(values)):  # kernels clamp it to a number
+        if not math.isfinite(peak(values)):  # kernels clamp it to a number
             raise Decline(f"the bias of {f.name} is not finite")
         return weights, values
     # Kernels never read a quantized bias's own scale.
@@ -133,10 +133,10 @@ def folded(f: Linear, chain: Affine) -> Linear:
     """The linear op that computes `f` and then the affine."""
     w, b = parameters(f)
     _, scale, shift = chain
-    if (largest := _peak(shift)) >= _ROUNDING_SHIFT and f.type.quant is None:
-        require(largest < _ROUNDING_SHIFT * _peak(scale), f"so large a bias would round each product in {f.name}")
+    if (largest := peak(shift)) >= _ROUNDING_SHIFT and f.type.quant is None:
+        require(largest < _ROUNDING_SHIFT * peak(scale), f"so large a bias would round each product in {f.name}")
     scaled = b * scale
     bias = scaled + shift
-    if (moved := _peak(scaled) / LARGEST_SHIFT) > _peak(bias):
-        require(moved <= _peak(w.values) * _peak(scale), f"the huge bias of {f.name} rounds its result")
+    if (moved := peak(scaled) / LARGEST_SHIFT) > peak(bias):
+        require(moved <= peak(w.values) * peak(scale), f"the huge bias of {f.name} rounds its result")
     return f.with_operands(weights=w.scaled(scale, f.out_axis), bias=Const(bias))

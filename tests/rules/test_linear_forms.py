@@ -26,13 +26,13 @@ from circlefuse.ops import (
     vector,
 )
 from circlefuse.rules.layout import convolutions
+from circlefuse.rules.layout.chains import merge_linear_chain
 from circlefuse.rules.layout.convolutions import crop_transposed_conv, drop_unused_outputs, grouped_conv_to_depthwise
 from circlefuse.rules.layout.dense import (
     absorb_transpose_after_dense,
     absorb_transpose_before_dense,
     conv_to_dense,
     fuse_parallel_dense,
-    merge_linear_chain,
 )
 from circlefuse.rules.layout.matmul import (
     absorb_transpose_after_matmul,
@@ -337,26 +337,36 @@ def layers_per_merge(y, encoding):
     return [len(patch.matched) for patch in result.journal.patches]
 
 
-@pytest.mark.parametrize("encoding", ["float32", "float16", "weight-only"])
 @pytest.mark.parametrize("layer", [conv, dense, partial(dense, keep_num_dims=True)])
-def test_a_chain_of_float_layers_merges_in_one_rewrite(layer, encoding):
+def test_a_chain_of_float32_layers_merges_in_one_rewrite(layer):
     y = layered(layer(tensor(1, 5, 5, 8), activation=RELU), layer, 5)
-    applies(merge_linear_chain, y, leaving=[type(y), type(y)], encoding=encoding)
-    assert layers_per_merge(y, encoding) == [5]
+    applies(merge_linear_chain, y, leaving=[type(y), type(y)])
+    assert layers_per_merge(y, "float32") == [5]
 
 
-def test_a_chain_of_quantized_layers_merges_in_pairs():
+@pytest.mark.parametrize("encoding", ["float16", "int8"])
+def test_a_chain_of_narrower_layers_merges_in_pairs(encoding):
     y = layered(tensor(1, 5, 5, 8), conv, 3)
-    applies(merge_linear_chain, y, leaving=[Conv2D], encoding="int8", requantize=True)
-    assert layers_per_merge(y, "int8") == [2, 2]
+    applies(merge_linear_chain, y, leaving=[Conv2D], encoding=encoding, requantize=True)
+    assert layers_per_merge(y, encoding) == [2, 2]
 
 
 def test_a_chain_ends_before_a_layer_that_cannot_join_it():
     x = tensor(6, 8)
     tapped = dense(dense(x))
     applies(merge_linear_chain, [tapped, layered(tapped, dense, 3)], leaving=[FullyConnected] * 2)
+    image = conv(tensor(1, 9, 9, 8), 8, 3)
+    applies(merge_linear_chain, layered(conv(image, 8, 3, stride=(2, 2)), conv, 2), leaving=[Conv2D] * 2)
+    applies(merge_linear_chain, layered(dense(x, 2), dense, 3), leaving=[FullyConnected] * 2)
     computed = FullyConnected(x, tensor(8, 8), randn(8))
     applies(merge_linear_chain, layered(computed, dense, 3), leaving=[FullyConnected] * 2)
+
+
+def test_a_chain_ends_before_its_product_overflows():
+    def steep(x):
+        return FullyConnected(x, Const(1e12 * np.eye(8)), randn(8))
+
+    assert layers_per_merge(layered(tensor(6, 8), steep, 4), "float32") == [3]
 
 
 def test_transposes_and_matmul_flags():

@@ -1,7 +1,17 @@
 """Transposes, padding, and the forms of linear ops."""
 
 from circlefuse.rewrite import Rule
-from circlefuse.rules.layout import convolutions, dense, dilation, matmul, padding, regions, space_to_depth, transposes
+from circlefuse.rules.layout import (
+    chains,
+    convolutions,
+    dense,
+    dilation,
+    matmul,
+    padding,
+    regions,
+    space_to_depth,
+    transposes,
+)
 
 SIMPLIFY: tuple[Rule, ...] = (
     transposes.merge_transposes,
@@ -26,7 +36,7 @@ FOLD: tuple[Rule, ...] = (
     dense.absorb_transpose_after_dense,
     dense.conv_to_dense,
     dense.fuse_parallel_dense,
-    dense.merge_linear_chain,
+    chains.merge_linear_chain,
     matmul.absorb_transpose_before_matmul,
     matmul.absorb_transpose_after_matmul,
     matmul.drop_reshapes_around_matmul,

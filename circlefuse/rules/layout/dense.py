@@ -1,4 +1,4 @@
-"""Dense layers: made from convolutions, merged with each other, and taking transposes into their weights."""
+"""Dense layers: made from convolutions, added to each other, and taking transposes into their weights."""
 
 import math
 from dataclasses import replace
@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from circlefuse.ir import DYNAMIC, Array, Const, Decline, Shape, Value, constant, require
-from circlefuse.ops import Activation, Add, Conv2D, FullyConnected, Linear, Reshaping, Sub, Transpose, reshape
+from circlefuse.ops import Add, Conv2D, FullyConnected, Reshaping, Sub, Transpose, reshape
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.layout.permutations import Permutation, identity, inverse
 from circlefuse.rules.layout.sizes import size_arithmetic
-from circlefuse.rules.layout.weights import is_per_channel, sums_exactly, with_outputs
-from circlefuse.rules.views import LONGEST_CHAIN, parameters
+from circlefuse.rules.layout.weights import are_stored_alike, is_per_channel, sums_exactly, with_outputs
+from circlefuse.rules.views import parameters
 
 _PORTABLE_RANKS = range(2, 5)  # of a dense layer's input
 
@@ -24,7 +24,7 @@ def conv_to_dense(op: Reshaping, m: Match) -> Value:
     """
     conv = m.absorb(op.x, Conv2D, activation=True)
     is_whole_image = conv.x.type.shape[1:3] == conv.kernel and conv.type.shape[1:3] == (1, 1)
-    require(is_whole_image or (_is_pointwise(conv) and m.peek(conv.x, Reshaping)))
+    require(is_whole_image or (conv.is_pointwise and m.peek(conv.x, Reshaping)))
     require(conv.x.type.shape[3] == conv.weights.type.shape[3] and not conv.is_padded and not conv.is_hybrid)
     w, b = parameters(conv)
     dense = FullyConnected(conv.x, w.reshaped((conv.out_channels, -1)), Const(b), conv.activation)
@@ -67,43 +67,9 @@ def fuse_parallel_dense(op: Add | Sub, m: Match) -> Value:
     f, g = m.absorb(op.a, FullyConnected), m.absorb(op.b, FullyConnected)
     (w1, b1), (w2, b2) = parameters(f), parameters(g)
     require(f.type.shape == g.type.shape and w1.type.shape == w2.type.shape, "the sum broadcasts")
-    require(_are_stored_alike(w1, w2), "the weights are stored differently")
+    require(are_stored_alike(w1, w2), "the weights are stored differently")
     sign = 1 if isinstance(op, Add) else -1
     return replace(f, weights=w1.with_values(w1.values + sign * w2.values, 0), bias=Const(b1 + sign * b2))
-
-
-@rule(when=lambda outer, _: isinstance(outer, FullyConnected) or _is_pointwise(outer))
-def merge_linear_chain(outer: FullyConnected | Conv2D, m: Match) -> Value:
-    """W₂·(W₁∗x + b₁) + b₂  ⇒  (W₂·W₁)∗x + (W₂·b₁ + b₂)
-
-    A dense layer after another, or a 1×1 convolution after any, if the product has fewer weights
-    than the two. A bottleneck has more, and stays. A longer chain of float layers goes at once.
-    """
-    merged = _merged_with_producer(outer, m)
-    for _ in range(LONGEST_CHAIN):
-        if (longer := m.attempt(_merged_with_producer, merged)) is None:
-            break
-        merged = longer
-    return merged
-
-
-def _merged_with_producer(outer: Linear, m: Match) -> Linear:
-    """Quantized layers go in pairs, since the result of this has no grid until it is placed."""
-    inner = m.peek(outer.x, type(outer))
-    if inner is None or not _mixes_channels_of(outer, inner):
-        raise Decline
-    size = inner.weights.type.size
-    require(size // inner.out_channels * outer.out_channels <= size and m.is_private(outer.x))
-    require(inner.activation is Activation.NONE and not inner.is_hybrid and not outer.is_hybrid)
-    inner = m.absorb(outer.x, type(outer))
-    (w1, b1), (w2, b2) = parameters(inner), parameters(outer)
-    require(_are_stored_alike(w1, w2), "the weights are stored differently")
-    mix = w2.values.reshape(outer.out_channels, -1)
-    product = (mix @ w1.values.reshape(inner.out_channels, -1)).reshape(len(mix), *w1.type.shape[1:])
-    merged = inner.with_operands(weights=w1.with_values(product, 0), bias=Const(mix @ b1 + b2))
-    if isinstance(merged, FullyConnected):
-        return replace(merged, keep_num_dims=outer.type.rank != 2)
-    return merged
 
 
 def _unreshaped(value: Value, m: Match) -> Value:
@@ -138,17 +104,3 @@ def _within_rows(op: Transpose, shape: Shape, length: int) -> tuple[Shape, Permu
 def _order(shape: Shape, permutation: Permutation) -> Array:
     """Where each element of a transposed row came from."""
     return np.arange(math.prod(shape)).reshape(shape).transpose(permutation).ravel()
-
-
-def _is_pointwise(conv: Conv2D) -> bool:
-    return conv.kernel == conv.stride == (1, 1)
-
-
-def _mixes_channels_of(outer: Linear, inner: Linear) -> bool:
-    if outer.weights.type.shape[-1] != inner.out_channels or inner.out_channels < 1:
-        return False
-    return not isinstance(inner, Conv2D) or (isinstance(outer, Conv2D) and _is_pointwise(outer) and inner.groups == 1)
-
-
-def _are_stored_alike(a: Const, b: Const) -> bool:
-    return a.storage.type.dtype is b.storage.type.dtype and a.type.dtype is b.type.dtype

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from circlefuse.ir import Array, TensorType, Value, constant
+from circlefuse.ir import Array, Const, TensorType, Value, constant
 from circlefuse.ops import Activation, BatchMatMul, Linear, TransposeConv, clamp
 
 
@@ -28,3 +28,7 @@ def clamped(f: Linear, activation: Activation, type: TensorType) -> Value:
     if isinstance(f, TransposeConv):  # few runtimes fuse its activation; `fuse_activation` asks the target
         return clamp(f.typed(type), activation)
     return replace(f, activation=activation).typed(type)
+
+
+def are_stored_alike(a: Const, b: Const) -> bool:
+    return a.storage.type.dtype is b.storage.type.dtype and a.type.dtype is b.type.dtype

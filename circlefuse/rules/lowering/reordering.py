@@ -12,7 +12,7 @@ def pool_before_conv(pool: AveragePool2D | Mean, m: Match) -> Value:
 
     As in the transitions of DenseNet, where the convolution then sees a quarter of the pixels.
     """
-    require(_is_pointwise(m.peek(pool.x, Conv2D)))
+    require((conv := m.peek(pool.x, Conv2D)) and conv.is_pointwise)
     require(not isinstance(pool, Mean) or (pool.keep_dims and set(pool.axes) <= {1, 2}))
     require(pool.x.type.quant == pool.type.quant, "the average would be rounded on another grid than its own")
     conv = m.absorb(pool.x, Conv2D)
@@ -26,7 +26,7 @@ def conv_before_resize(conv: Conv2D, m: Match) -> Value:
 
     An activation can come along only if the resize takes the nearest pixel.
     """
-    require(_is_pointwise(conv))
+    require(conv.is_pointwise)
     resize = m.absorb(conv.x, Resize)
     _require_plain(conv)
     require(resize.x.type.quant == resize.type.quant, f"{resize.name} changes scale")
@@ -37,10 +37,6 @@ def conv_before_resize(conv: Conv2D, m: Match) -> Value:
         require(conv.type.quant is None, f"the input of {resize.name} would saturate")
     moved = conv.with_inputs([resize.x, *conv.inputs[1:]])
     return resize.with_inputs([moved.typed(moved.type.with_quant(conv.type.quant)), resize.size])
-
-
-def _is_pointwise(conv: Conv2D | None) -> bool:
-    return conv is not None and conv.kernel == conv.stride == (1, 1)
 
 
 def _require_plain(conv: Conv2D) -> None:

@@ -54,7 +54,7 @@ class _Hoister:
         """The pixels of `value` that are kept, by a producer that computes no others."""
         op = take_as_is(value, self._match)
         moved: Op
-        if isinstance(op, Convolution) and op.kernel == (1, 1) and op.stride == (1, 1) and self._goes_on(op.x, depth):
+        if isinstance(op, Convolution) and op.is_pointwise and self._goes_on(op.x, depth):
             moved = op.with_inputs([self._kept(op.x, depth - 1), *op.inputs[1:]])
         elif isinstance(op, Convolution):
             moved = self._with_stride(op)
