@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import sys
 
 import click
@@ -40,6 +41,7 @@ def _circlefuse() -> None:
 
 def main() -> None:
     gc.disable()  # a command makes next to no cycles, and a large graph would be walked again and again
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or importing numpy sets a thread spinning on each core
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
