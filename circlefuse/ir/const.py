@@ -13,6 +13,7 @@ from circlefuse.ir.types import FLOAT16, FLOAT32, INT8, Array, DType, Quantizati
 from circlefuse.ir.values import Tensor, Value, Wire
 
 _LARGEST_BROADCAST = 1 << 24
+_FLOAT64 = np.dtype(np.float64)
 
 
 class Const(Tensor):
@@ -101,7 +102,7 @@ class Const(Tensor):
         if self.source is not None:
             return self.storage.values
         if self._exact is None:
-            return self.rounded_values
+            return self._real(self.raw)
         base, factor = self._exact
         values = base.values if isinstance(base, Const) else base
         return values if factor is None else values * factor
@@ -109,11 +110,12 @@ class Const(Tensor):
     @property
     def rounded_values(self) -> Array:
         """The numbers that the file will hold."""
-        storage = self if self.source is None else self.storage
-        raw = storage.raw
-        if storage.type.quant is not None:
-            return encoding.dequantize(raw, storage._grid())
-        return raw.astype(np.float64) if raw.dtype.kind == "f" else raw
+        return self.storage._real(self.storage.raw)
+
+    def _real(self, raw: Array) -> Array:
+        if self.type.quant is not None:
+            return encoding.dequantize(raw, self._grid())
+        return raw.astype(_FLOAT64) if raw.dtype.kind == "f" else raw
 
     def scaled(self, factors: Array, axis: int) -> "Const":
         """Multiply each slice along `axis` by its factor, or all of them by a single one."""

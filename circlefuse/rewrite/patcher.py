@@ -10,6 +10,7 @@ from circlefuse.ir.types import may_be_equal
 from circlefuse.ops import Erf, Movement, reshape
 from circlefuse.rewrite.match import Match, is_rewritable
 from circlefuse.rewrite.patch import Patch
+from circlefuse.rewrite.shortcut import single_op_patch
 from circlefuse.rewrite.storage import store_float, store_literals, stores_float16
 
 _origin_of: Callable[[Op], Origin] = attrgetter("origin")
@@ -17,7 +18,9 @@ _origin_of: Callable[[Op], Origin] = attrgetter("origin")
 
 def make_patch(rule: str, subgraph: int, step: int, m: Match, results: Mapping[Tensor, Value]) -> Patch:
     """Declines if the replacement cannot stand in for what it replaces."""
-    return _Patcher(m, results).patch(rule, subgraph, step)
+    value = results.get(m.root.outputs[0]) if len(results) == len(m.root.outputs) == 1 else None
+    patch = None if value is None else single_op_patch(rule, subgraph, step, m, value)
+    return patch or _Patcher(m, results).patch(rule, subgraph, step)
 
 
 class _Patcher:

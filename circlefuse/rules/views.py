@@ -96,7 +96,7 @@ def _extended(chain: Affine, m: Match) -> Affine:
         moved = 0.0 if link.shift is _ZERO else peak(link.shift * chain.scale)
         if moved and moved > LARGEST_SHIFT * min(1.0, peak(longer.scale) + peak(longer.shift)):
             break
-        m.absorb(chain.x, AFFINE_OPS)
+        m.absorbed.append(op)
         chain = longer
     return chain
 
