@@ -39,7 +39,7 @@ def sharpen_types(op: Op) -> bool:
     except (ValueError, IndexError, ArithmeticError):
         return False
     for tensor, type in zip(op.outputs, inferred or (), strict=False):
-        if not tensor.type.ranked or may_be_equal(type.shape, tensor.type.shape):
+        if type is not tensor.type and (not tensor.type.ranked or may_be_equal(type.shape, tensor.type.shape)):
             tensor.type = _merged(type, tensor.type, tensor.type)
     return op.types != before
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
-from operator import attrgetter
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from circlefuse.errors import CirclefuseError, RuleError
 from circlefuse.ir import Decline, Decode, Graph, Model, Op, Value
 from circlefuse.ops import Activation, Clamp, Reshaping, activation_of
 from circlefuse.ops.composite import OWN_PREFIX
-from circlefuse.ops.shapes import sharpen_types
 from circlefuse.rewrite.activations import with_activation, without_activation
 from circlefuse.rewrite.aliasing import require_no_overwriting, require_single_reads
 from circlefuse.rewrite.buffers import equal_buffers, is_worthwhile
@@ -31,6 +29,7 @@ from circlefuse.rewrite.patch import Patch
 from circlefuse.rewrite.patcher import make_patch
 from circlefuse.rewrite.pipeline import Pipeline, Stage
 from circlefuse.rewrite.rule import Census, Replacement, Rule
+from circlefuse.rewrite.sharpening import Sharpener
 from circlefuse.rewrite.target import Target
 
 DEAD_CODE = "remove_dead_code"
@@ -110,7 +109,7 @@ class _Runner:
         self._size_gate = size_gate
         self._rounding_gate = rounding_gate
         self._census = _census(self._graph.nodes())
-        self._has_unknown_shapes = not all(map(attrgetter("type.is_static"), self._graph.results()))
+        self._sharpener = Sharpener(self._graph)
 
     def run(self) -> None:
         self._remove_dead_code()
@@ -138,15 +137,15 @@ class _Runner:
 
     def _run_stage(self, stage: Stage) -> bool:
         """Visit every op, and then the neighbours of each change. Returns whether there was any."""
-        graph, changed = self._graph, False
+        graph, vague, changed = self._graph, self._sharpener.pending, False
         by_root = stage.rules_by_root(self._census)
-        if not (self._has_unknown_shapes or any(by_root.values())):
+        if not (vague or any(by_root.values())):
             return False
         pending = dict.fromkeys(_stacked(graph.nodes(), stage))  # a stack that holds no op twice
         while pending:
             op, _ = pending.popitem()
-            if self._has_unknown_shapes and op in graph:
-                changed |= sharpen_types(op)
+            if op in vague:
+                changed |= self._sharpener.sharpen(op)
             if (rules := by_root[type(op)]) and op in graph and (patch := self._first_patch(op, rules)):
                 self._commit(patch)
                 if not self._has_budget():
@@ -216,6 +215,7 @@ class _Runner:
         patch.apply(self._graph)
         if not (kinds := _census(patch.new)) <= self._census:
             self._census |= kinds
+        self._sharpener.commit(patch)
         self._size_gate.commit(patch)
         self._rounding_gate.commit(patch)
         self._journal.patches.append(patch)
