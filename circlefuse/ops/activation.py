@@ -20,6 +20,8 @@ class Activation(Enum):
 
     def then(self, other: "Activation") -> "Activation | None":
         """The one activation that does both, if there is one."""
+        if self is Activation.NONE:
+            return other
         bounds = max(self.low, other.low), min(self.high, other.high)
         return next((activation for activation in Activation if activation.value == bounds), None)
 

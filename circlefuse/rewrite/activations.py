@@ -1,7 +1,5 @@
 """The engine's handling of the root's fused activation, so that no rule can drop one."""
 
-from dataclasses import replace
-
 from circlefuse.ir import Op, TensorType, Value
 from circlefuse.ops import Activation, Fusable, clamp
 from circlefuse.ops.ranges import is_implied
@@ -11,7 +9,7 @@ from circlefuse.rewrite.target import Target
 def without_activation(op: Op) -> Op:
     if not isinstance(op, Fusable) or op.activation is Activation.NONE:
         return op
-    return replace(op, activation=Activation.NONE).typed(op.type)
+    return _with(op, Activation.NONE, op.type)
 
 
 def with_activation(value: Value, activation: Activation, type: TensorType, target: Target) -> Value:
@@ -19,9 +17,17 @@ def with_activation(value: Value, activation: Activation, type: TensorType, targ
     if activation is Activation.NONE:
         return value
     if isinstance(value, Op) and not value.outputs:
-        value = value.typed(value.type.with_quant(value.type.quant or type.quant))
+        type = value.type.with_quant(value.type.quant or type.quant)
         if isinstance(value, Fusable) and (both := value.activation.then(activation)):
-            fused = replace(value, activation=both).typed(value.type)
+            fused = _with(value, both, type)
             if target.supports(fused):
                 return fused
+        value = value.typed(type)
     return value if is_implied(activation, value.type) else clamp(value, activation)
+
+
+def _with(op: Fusable, activation: Activation, type: TensorType) -> Fusable:
+    """A new op, as from `dataclasses.replace`, in fewer steps."""
+    new = op.typed(type)
+    new.activation, new.origin, new.version, new.wire = activation, Op.origin, Op.version, None
+    return new
