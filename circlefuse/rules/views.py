@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlefuse.ir import FLOAT32, Array, Const, Decline, Op, Value, require
-from circlefuse.ops import Activation, Add, Arithmetic, Binary, Div, Linear, Neg, Sub
+from circlefuse.ops import Activation, Add, Arithmetic, BatchMatMul, Binary, Div, Linear, Neg, Sub
 from circlefuse.ops.ranges import effective_activation
 from circlefuse.rewrite import Match
 
@@ -127,6 +127,11 @@ def parameters(f: Linear) -> tuple[Const, Array]:
     # Kernels never read a quantized bias's own scale.
     require(len(weight_grid.scales) in (1, f.out_channels))
     return weights, bias.raw.ravel() * np.multiply(weight_grid.scales, x_grid.scale)
+
+
+def sums_exactly(f: Linear | BatchMatMul) -> bool:
+    """Integer sums do not depend on their order. Float sums do, and the order follows the shapes."""
+    return f.type.quant is not None
 
 
 def folded(f: Linear, chain: Affine) -> Linear:

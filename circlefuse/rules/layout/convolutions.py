@@ -16,8 +16,8 @@ from circlefuse.ops import (
     vector,
 )
 from circlefuse.rewrite import Match, rule
-from circlefuse.rules.layout.weights import is_per_channel, sums_exactly, with_outputs
-from circlefuse.rules.views import parameters
+from circlefuse.rules.layout.weights import is_per_channel, with_outputs
+from circlefuse.rules.views import parameters, sums_exactly
 
 
 @rule(when=lambda conv, _: conv.groups > 1)

@@ -18,7 +18,7 @@ from circlefuse.ops import (
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.layout.padding import padded, pads_as_same
 from circlefuse.rules.layout.sizes import fixed_difference
-from circlefuse.rules.layout.weights import sums_exactly
+from circlefuse.rules.views import sums_exactly
 
 
 @rule

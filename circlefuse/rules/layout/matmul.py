@@ -25,8 +25,7 @@ from circlefuse.rules.layout.permutations import (
     permuted,
     reshaped_layout,
 )
-from circlefuse.rules.layout.weights import sums_exactly
-from circlefuse.rules.views import AffineOp, affine, affine_chain, folded
+from circlefuse.rules.views import AffineOp, affine, affine_chain, folded, sums_exactly
 
 _DEEPEST = 6
 

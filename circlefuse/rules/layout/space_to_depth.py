@@ -8,7 +8,7 @@ from circlefuse.ops import Concatenation, Conv2D, Padding, StridedSlice
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.layout.convolutions import is_whole
 from circlefuse.rules.layout.padding import pads_as_same
-from circlefuse.rules.layout.weights import sums_exactly
+from circlefuse.rules.views import sums_exactly
 
 _LONGEST_CHAIN = 2  # one slice for the rows and one for the columns
 

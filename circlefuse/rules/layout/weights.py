@@ -4,12 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from circlefuse.ir import Array, Const, TensorType, Value, constant
-from circlefuse.ops import Activation, BatchMatMul, Linear, TransposeConv, clamp
-
-
-def sums_exactly(f: Linear | BatchMatMul) -> bool:
-    """Integer sums do not depend on their order. Float sums do, and the order follows the shapes."""
-    return f.type.quant is not None
+from circlefuse.ops import Activation, Linear, TransposeConv, clamp
 
 
 def is_per_channel(weights: Value) -> bool:
