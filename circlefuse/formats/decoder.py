@@ -63,7 +63,7 @@ class Decoder:
     def model(self) -> Wire:
         try:
             return self._tables(self._targets(np.zeros(1, np.int64)), "Model")[0]
-        except (IndexError, struct.error):
+        except (IndexError, struct.error):  # numpy and struct check every position that they are given
             raise _out_of_bounds() from None
 
     def blob(self, start: int, size: int) -> Blob:

@@ -125,13 +125,11 @@ class Op(Value):
     @classmethod
     def of_operands(cls, inputs: tuple[Value | None, ...], options: Sequence[Any]) -> Self:
         """Operands in the formats' order, and every option in that of `option_names`."""
+        if len(inputs) != len(cls.operand_names) and not cls.is_variadic:
+            raise ValueError(f"{cls.__name__} takes {len(cls.operand_names)} operands, not {len(inputs)}")
         op = cls(inputs, *options) if cls.is_variadic else cls(*inputs, *options)  # type: ignore[call-arg]
         op.inputs, op.input_tensors = inputs, [value for value in inputs if isinstance(value, Tensor)]
         return op
-
-    def with_operands(self, **operands: Value | None) -> Self:
-        """What `dataclasses.replace` gives for new operands, in half the time."""
-        return self.of_operands(tuple(map(operands.get, self.operand_names, self.inputs)), self.options)
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name!r}>"

@@ -1,6 +1,6 @@
 """Ops with weights: W∗x + b."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from circlefuse.ir import DYNAMIC, FLOAT32, Const, DType, Op, TensorType, Value, integers, record
 from circlefuse.ir.types import broadcast_shapes
@@ -29,6 +29,11 @@ class Linear(Fusable):
     @property
     def multiply_accumulates(self) -> int:
         return self.type.size * self.weights.type.size // max(self.out_channels, 1)
+
+    def with_parameters(self, weights: Value, bias: Value | None) -> Self:
+        """What `dataclasses.replace` gives for these two, in half the time."""
+        new = {"weights": weights, "bias": bias}
+        return self.of_operands(tuple(map(new.get, self.operand_names, self.inputs)), self.options)
 
 
 @record()

@@ -37,7 +37,7 @@ class Rule:
     may_apply: Callable[[Census], bool] = lambda _: True
     """False spares the rule its turn on every op of a graph that lacks what it looks for."""
     when: Guard | None = None
-    """The rule's first condition, where nearly every op fails it: returning False is far cheaper than declining."""
+    """A condition that `function` relies on and nearly every op fails: returning False is cheaper than declining."""
 
     @property
     def formula(self) -> str:

@@ -76,7 +76,7 @@ def _per_tensor(literal: Const, dtype: DType) -> Const:
 
 
 def _with(op: Linear, **operands: Value) -> Linear:
-    return op.rewired(op.with_operands(**operands).inputs, op.outputs)
+    return op.rewired(list(map(operands.get, op.operand_names, op.inputs)), op.outputs)
 
 
 def _with_bias(op: Linear) -> Linear:

@@ -144,4 +144,4 @@ def folded(f: Linear, chain: Affine) -> Linear:
     bias = scaled + shift
     if (moved := peak(scaled) / LARGEST_SHIFT) > peak(bias):
         require(moved <= peak(w.values) * peak(scale), f"the huge bias of {f.name} rounds its result")
-    return f.with_operands(weights=w.scaled(scale, f.out_axis), bias=Const(bias))
+    return f.with_parameters(w.scaled(scale, f.out_axis), Const(bias))

@@ -104,6 +104,16 @@ def test_a_rule_that_raises_is_named_with_its_node():
         circlefuse.optimize(model_of(Tanh(tensor(2))), rules=[broken])
 
 
+def test_a_rule_that_leaves_out_an_operand_is_stopped():
+    @rule
+    def forgets_the_bias(op: Conv2D, m: Match):
+        return op.with_inputs([op.x, op.weights]).typed(op.type)
+
+    model = model_of(Conv2D(tensor(1, 4, 4, 3), randn(2, 1, 1, 3), randn(2)))
+    with pytest.raises(circlefuse.RuleError, match="takes 3 operands, not 2"):
+        circlefuse.optimize(model, rules=[forgets_the_bias], verify=False)
+
+
 def test_a_rule_is_tried_only_where_its_guard_holds():
     tried = []
 

@@ -362,6 +362,12 @@ def test_a_chain_ends_before_a_layer_that_cannot_join_it():
     applies(merge_linear_chain, layered(computed, dense, 3), leaving=[FullyConnected] * 2)
 
 
+def test_large_shared_weights_do_not_keep_the_layers_after_them_apart():
+    tied = randn(64, 512)
+    towers = [FullyConnected(tensor(2, 512), tied) for _ in range(2)]
+    applies(merge_linear_chain, [dense(dense(towers[0], 64), 64), towers[1]], leaving=[FullyConnected] * 3)
+
+
 def test_a_chain_ends_before_its_product_overflows():
     def steep(x):
         return FullyConnected(x, Const(1e12 * np.eye(8)), randn(8))

@@ -10,6 +10,7 @@ from circlefuse.rules.layout.weights import are_stored_alike
 from circlefuse.rules.views import LONGEST_CHAIN, parameters, peak
 
 _LARGEST_FLOAT32 = 3.4e38
+_SMALL_BYTES = 8 << 10  # larger weights may be shared, and the size gate would then decline the whole chain
 
 
 class _Product(NamedTuple):
@@ -27,16 +28,16 @@ class _Product(NamedTuple):
         return _Product(inner, weights, mix.dot(b) + self.bias)
 
 
-def _only_mixes_channels(f: Linear, _: object = None) -> bool:
+def _only_mixes_channels(f: Linear) -> bool:
     return isinstance(f, FullyConnected) or (isinstance(f, Conv2D) and f.is_pointwise)
 
 
-@rule(when=_only_mixes_channels)
+@rule(when=lambda outer, _: _only_mixes_channels(outer))
 def merge_linear_chain(outer: FullyConnected | Conv2D, m: Match) -> Value:
     """W₂·(W₁∗x + b₁) + b₂  ⇒  (W₂·W₁)∗x + (W₂·b₁ + b₂)
 
     A dense layer after another, or a 1×1 convolution after any, if the product has fewer weights
-    than the two. A bottleneck has more, and stays. A longer chain of float32 layers goes at once.
+    than the two. A bottleneck has more, and stays. A longer chain of small float32 layers goes at once.
     """
     inner = _absorb_layer_before(outer, outer.out_channels, m)
     w, b = parameters(outer)
@@ -47,13 +48,15 @@ def merge_linear_chain(outer: FullyConnected | Conv2D, m: Match) -> Value:
             break
         product = longer
     first, weights, bias = product
-    merged = first.with_operands(weights=constant(first.weights).with_values(weights, 0), bias=Const(bias))
+    merged = first.with_parameters(constant(first.weights).with_values(weights, 0), Const(bias))
     return replace(merged, keep_num_dims=outer.type.rank != 2) if isinstance(merged, FullyConnected) else merged
 
 
 def _lengthened(product: _Product, m: Match) -> _Product:
     require(_only_mixes_channels(product.first))
-    longer = product.after(_absorb_layer_before(product.first, len(product.weights), m))
+    inner = _absorb_layer_before(product.first, len(product.weights), m)
+    require(inner.weights.type.nbytes <= _SMALL_BYTES)
+    longer = product.after(inner)
     require(peak(longer.weights) + peak(longer.bias) < _LARGEST_FLOAT32)
     return longer
 
