@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from circlefuse.formats.listing import settle_names
 from circlefuse.formats.metadata import follow_rewrites
 from circlefuse.formats.origin_tables import embed_origins, has_origin_tables
 from circlefuse.formats.subgraphs import with_bodies, without_idle_bodies
@@ -17,6 +18,8 @@ def finished(rewritten: Model, embed_origin: bool = False) -> tuple[Model, list[
     if len(model.graphs) < len(rewritten.graphs):
         gone = set(sources_of(op.origin for op in rewritten.ops())) - set(sources_of(op.origin for op in model.ops()))
         model.eliminated = dict.fromkeys(sorted(gone), "inline_composites") | dict(model.eliminated)
+    for graph in model.graphs:
+        settle_names(graph)
     notes = follow_rewrites(model)
     if (saved := sum(blob.size for blob in model.equal_buffers)) >= _NOTEWORTHY_BYTES:
         notes.append(f"Equal buffers are held once, which saves {saved:,} bytes.")

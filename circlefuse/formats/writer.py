@@ -7,6 +7,7 @@ from circlefuse.errors import ConversionError, RuleError
 from circlefuse.formats import metadata
 from circlefuse.formats.dialect import CIRCLE, DIALECTS
 from circlefuse.formats.encoder import ALIGNMENT, MAX_FLATBUFFER_BYTES, Encoder
+from circlefuse.formats.listing import Names, tensors_of
 from circlefuse.formats.options import options_of
 from circlefuse.formats.subgraphs import composite_options, with_bodies
 from circlefuse.formats.tail import moved_tail
@@ -102,9 +103,9 @@ class _Writer:
 
     def _graph(self, graph: Graph) -> Wire:
         ops = graph.nodes()
-        indices = {tensor: index for index, tensor in enumerate(_tensors_of(graph, ops))}
+        indices = {tensor: index for index, tensor in enumerate(tensors_of(graph, ops))}
         self._indices.append(indices)
-        names = _Names(tensor.name for tensor in indices if tensor.wire is not None)
+        names = Names(indices)
         wire = {
             **graph.wire,
             "tensors": [self._tensor(tensor, indices, names) for tensor in indices],
@@ -114,10 +115,10 @@ class _Writer:
         }
         return {**wire, "name": graph.name} if graph.name else wire
 
-    def _tensor(self, tensor: Tensor, indices: dict[Tensor, int], names: "_Names") -> Wire:
+    def _tensor(self, tensor: Tensor, indices: dict[Tensor, int], names: Names) -> Wire:
         if tensor.wire is None:
             wire = tensor_table(tensor)
-            wire["name"] = names.unique(tensor.name or "tensor")
+            wire["name"] = names.unique(tensor)
         else:
             wire = dict(tensor.wire)
         if tensor.blob is None:
@@ -170,32 +171,3 @@ class _Writer:
             "signature_key": signature.key,
             "subgraph_index": signature.subgraph,
         }
-
-
-def _tensors_of(graph: Graph, ops: list[Op]) -> list[Tensor]:
-    """The tensors to write: those of the file that remain, in its order, and then the new ones."""
-    listed = list(graph.inputs)
-    for op in ops:
-        listed += op.input_tensors
-        listed += op.outputs
-        if op.wire is not None:
-            listed += op.wire.get("intermediates", ())
-    used = dict.fromkeys([*listed, *graph.outputs, *graph.exposed, *graph.spare])
-    for tensor in [tensor for tensor in used if tensor.companions]:
-        used.update(dict.fromkeys((tensor.companions or {}).values()))
-    return list(dict.fromkeys([*(tensor for tensor in graph.declared if tensor in used), *used]))
-
-
-class _Names:
-    """Keeps new tensors from taking a name that is in use."""
-
-    def __init__(self, taken: Iterable[str]) -> None:
-        self._counts = dict.fromkeys(taken, 0)
-
-    def unique(self, stem: str) -> str:
-        name = stem
-        while name in self._counts:
-            self._counts[stem] += 1
-            name = f"{stem}_{self._counts[stem]}"
-        self._counts[name] = 0
-        return name

@@ -6,7 +6,10 @@ import jsonschema
 import pytest
 
 import circlefuse
-from circlefuse.ops import Add, Conv2D, Mul, Relu, Tanh
+from circlefuse.authoring import Const, Match, rule
+from circlefuse.ops import Add, Conv2D, Mul, Pow, Relu, Tanh
+from circlefuse.targets import PORTABLE
+from circlefuse.targets.limits import without_ops
 from circlefuse.testing import model_of, randn, tensor
 from tests.formats import bindings as b
 
@@ -86,6 +89,19 @@ def test_other_subgraphs_have_origins_too():
     trace = circlefuse.trace(circlefuse.to_bytes(result.model))
     assert trace == result.trace()
     assert len({source["subgraph"] for op in trace["ops"] for source in op["sources"]}) > 1
+
+
+def test_our_table_holds_where_new_results_would_share_a_name():
+    @rule
+    def spell_out(op: Pow, m: Match):
+        return Mul(Mul(Mul(op.a, op.a), op.a), op.a)
+
+    model = model_of(Pow(tensor(2, 4), Const(4.0)))
+    target = PORTABLE.derive("no POW", limits=[without_ops("POW")])
+    result = circlefuse.optimize(model, rules=[spell_out], only="spell_out", target=target, embed_origin=True)
+    trace = circlefuse.trace(circlefuse.to_bytes(result.model))
+    assert trace == result.trace()
+    assert [op["rules"] for op in trace["ops"]] == [["spell_out"]] * 3
 
 
 def test_our_table_is_ignored_once_another_tool_has_changed_the_graph():

@@ -34,5 +34,7 @@ def test_a_random_graph(seed):
 
     accounted = {*sources_of(op.origin for op in result.model.ops()), *result.model.eliminated}
     assert accounted == set(sources_of(op.origin for op in before.ops()))
+    traced = circlefuse.optimize(source, embed_origin=True, **options)
+    assert circlefuse.trace(circlefuse.to_bytes(traced.model)) == traced.trace()
     assert [patch.rule for patch in circlefuse.optimize(written, **options).journal.patches] == []
     assert circlefuse.to_bytes(circlefuse.optimize(source, **options).model) == written
