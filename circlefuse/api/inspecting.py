@@ -12,6 +12,7 @@ from circlefuse.ir import Blob, Graph, Model, Op, Tensor
 from circlefuse.report.inventory import cost_of, weights_by_encoding
 from circlefuse.report.summary import census
 from circlefuse.rewrite import Target
+from circlefuse.rewrite.target import as_shown
 from circlefuse.targets import Profile
 
 INSPECTION_VERSION = 1
@@ -72,7 +73,7 @@ def _fit(model: Model, target: Target) -> dict[str, Any]:
     fit: dict[str, list[dict[str, Any]]] = {"unsupported": [], "fallback": []}
     for subgraph, graph in enumerate(model.graphs):
         for op in Model([graph]).compute_ops():
-            for verdict, reason in _objections(op, target):
+            for verdict, reason in _objections(as_shown(op), target):
                 fit[verdict].append({"subgraph": subgraph, "kind": op.kind, "name": op.name, "reason": reason})
     return {"name": target.name, **fit}
 

@@ -34,14 +34,15 @@ def adopt_origins(model: Model) -> None:
     """Give the ops of a newly read model the origins that its tables record, which lie in an earlier model."""
     tables = _tables(model)
     trace = _parse_trace(tables[OWN_TABLE]) if OWN_TABLE in tables else None
+    ids = _parse_op_table(tables.get(OP_TABLE))
+    sources = _parse_source_table(tables.get(SOURCE_TABLE)) if ids else {}  # even if ours serves: this one is kept
     ops = list(model.ops())
     # Another tool may have changed the graph and carried our table along unread.
     if trace is not None and [(t.op.kind, t.op.name) for t in trace.ops] == [o.origin.leaves[0][2:] for o in ops]:
         for op, traced in zip(ops, trace.ops, strict=True):
             op.origin = traced.origin()
         model.eliminated = dict(trace.eliminated)
-    elif ids := _parse_op_table(tables.get(OP_TABLE)):
-        sources = _parse_source_table(tables.get(SOURCE_TABLE))
+    elif ids:
         ops = model.graphs[0].nodes()
         if max(ids) >= len(ops) or any(id not in sources for entry in ids.values() for id in entry):
             raise ModelError(f"the file is damaged: its {OP_TABLE} names an op that does not exist")

@@ -6,7 +6,7 @@ from circlefuse.ir.const import Const
 from circlefuse.ir.decline import Decline
 from circlefuse.ir.graph import Graph
 from circlefuse.ir.model import Model
-from circlefuse.ir.op import Op
+from circlefuse.ir.op import ILL_FORMED, Op
 from circlefuse.ir.types import may_be_equal
 from circlefuse.ir.values import Tensor
 
@@ -75,7 +75,7 @@ def _result_fault(op: Op) -> str | None:
         inferred = op.infer_all()
     except Decline:
         return None
-    except ValueError as error:
+    except ILL_FORMED as error:
         return f"{op.name!r} is ill-formed: {error}"
     if len(inferred) != len(op.outputs):
         return f"{op.name!r} has {len(op.outputs)} outputs instead of {len(inferred)}"

@@ -11,6 +11,9 @@ from circlefuse.ir.origin import Origin
 from circlefuse.ir.types import TensorType
 from circlefuse.ir.values import Tensor, Value, Wire
 
+ILL_FORMED = (ValueError, IndexError, ArithmeticError)
+"""What inference raises for operands that do not fit together."""
+
 _T = TypeVar("_T")
 _type_of: Callable[[Tensor], TensorType] = attrgetter("type")
 
@@ -84,11 +87,14 @@ class Op(Value):
         if outputs := self.outputs:
             return (outputs[0].type,) if len(outputs) == 1 else tuple(map(_type_of, outputs))
         if self._types is None:
-            self._types = self.infer_all()
+            try:
+                self._types = self.infer_all()
+            except ILL_FORMED as error:  # the source may be to blame, where its dynamic shapes hid that
+                raise Decline(f"the new {self.kind} would be ill-formed: {error}") from error
         return self._types
 
     def infer(self) -> TensorType:
-        """The result's type. Declines if it depends on run-time values; ValueError if ill-formed."""
+        """The result's type. Declines if it depends on run-time values; see also `ILL_FORMED`."""
         raise Decline(f"the result type of {self.kind} cannot be inferred")
 
     def infer_all(self) -> tuple[TensorType, ...]:

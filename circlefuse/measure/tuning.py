@@ -13,6 +13,7 @@ from circlefuse.measure.meter import Meter
 from circlefuse.rewrite import Patch, Settings, Target, rewrite
 from circlefuse.rewrite.gates import require_gain
 from circlefuse.rewrite.runner import DEAD_CODE
+from circlefuse.rewrite.target import as_shown
 from circlefuse.verify.worker import RunError, Worker
 
 Mode: TypeAlias = Literal["left out", "by cost", "forced"]
@@ -53,7 +54,8 @@ class Judge:
     def __call__(self, patch: Patch, target: Target) -> None:
         mode = self._modes.get(patch.rule, "by cost")
         old, new = ([op for op in ops if not isinstance(op, Decode)] for ops in (patch.old, patch.new))
-        unsupported = sum(not target.supports(op) for op in new) - sum(not target.supports(op) for op in old)
+        before, after = (sum(not target.supports(as_shown(op)) for op in ops) for ops in (old, new))
+        unsupported = after - before
         require(mode != "left out" or unsupported < 0, "tuning did not find it faster")
         is_forced = mode == "forced" and unsupported <= 0 and not self._forced.issuperset(old)
         if not is_forced:

@@ -6,6 +6,7 @@ from enum import Enum
 import numpy as np
 
 from circlefuse.ir import DYNAMIC, INT32, Const, DType, Op, Shape, TensorType, Value, integers, record, require
+from circlefuse.ir.types import may_be_equal
 from circlefuse.ops.axes import normalized, total
 from circlefuse.ops.window import Pair
 
@@ -165,7 +166,7 @@ class SpaceToBatch(Movement):
     paddings: Value
 
     def infer_shape(self, shape: Shape) -> Shape:
-        blocks = integers(self.block_shape)
+        blocks = _blocks(self.block_shape, self.paddings)
         padded = [total((d, *pair)) for d, pair in zip(shape[1:-1], _pairs(self.paddings), strict=True)]
         sizes = [d // block for d, block in zip(padded, blocks, strict=True)]
         return (max(shape[0] * math.prod(blocks), DYNAMIC), *sizes, shape[-1])
@@ -178,7 +179,7 @@ class BatchToSpace(Movement):
     crops: Value
 
     def infer_shape(self, shape: Shape) -> Shape:
-        blocks = integers(self.block_shape)
+        blocks = _blocks(self.block_shape, self.crops)
         axes = zip(shape[1:-1], blocks, _pairs(self.crops), strict=True)
         sizes = [DYNAMIC if d == DYNAMIC else d * block - sum(crop) for d, block, crop in axes]
         return (shape[0] // math.prod(blocks), *sizes, shape[-1])
@@ -199,6 +200,8 @@ class Fill(Op):
     value: Value
 
     def infer(self) -> TensorType:
+        if self.value.type.size != 1:
+            raise ValueError("the value to fill with is not one number")
         return self.value.type.with_shape(integers(self.shape))
 
 
@@ -214,6 +217,13 @@ class OneHot(Op):
         shape, (depth,) = self.indices.type.shape, integers(self.depth)
         axis = normalized(self.axis, len(shape) + 1)
         return self.on.type.with_shape((*shape[:axis], depth, *shape[axis:]))
+
+
+def _blocks(block_shape: Value, amounts: Value) -> Shape:
+    blocks = integers(block_shape)
+    if not may_be_equal(amounts.type.shape, (len(blocks), 2)):
+        raise ValueError("there is not one pair of amounts for each block size")
+    return blocks
 
 
 def _pairs(value: Value) -> tuple[Pair, ...]:

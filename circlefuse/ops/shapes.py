@@ -5,6 +5,7 @@ missing, stale, or static where the truth is dynamic. Rules must not believe tho
 """
 
 from circlefuse.ir import DYNAMIC, Const, Decline, Op, Tensor, TensorType
+from circlefuse.ir.op import ILL_FORMED
 from circlefuse.ir.types import may_be_equal
 from circlefuse.ops.effects import is_sized_by_data, keeps_shape, moves_pixels
 
@@ -16,7 +17,7 @@ def settle_types(op: Op) -> bool:
     """
     try:
         inferred = _inferred(op)
-    except (ValueError, IndexError, ArithmeticError):
+    except ILL_FORMED:
         for tensor in op.outputs:
             tensor.type = tensor.type.unranked()
         return False
@@ -36,7 +37,7 @@ def sharpen_types(op: Op) -> bool:
     before = op.types
     try:
         inferred = _inferred(op)
-    except (ValueError, IndexError, ArithmeticError):
+    except ILL_FORMED:
         return False
     for tensor, type in zip(op.outputs, inferred or (), strict=False):
         if type is not tensor.type and (not tensor.type.ranked or may_be_equal(type.shape, tensor.type.shape)):

@@ -67,6 +67,8 @@ class StridedSlice(Movement):
             size = 1 if entry is None else next(dims)
             if not isinstance(entry, int):
                 result.append(_length(size, entry or slice(None)))
+            elif size != DYNAMIC and not -size <= entry < size:
+                raise ValueError("the slice picks an element that its input does not have")
         return tuple(result)
 
 

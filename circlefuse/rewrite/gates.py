@@ -10,7 +10,7 @@ from circlefuse.ir import DYNAMIC, QUANTIZED_TYPES, Blob, Const, Decline, Decode
 from circlefuse.ops import Composite, FullyConnected, Movement, SpaceToBatch
 from circlefuse.ops.effects import calls_subgraph, routes_by_maximum
 from circlefuse.rewrite.patch import Patch
-from circlefuse.rewrite.target import Target
+from circlefuse.rewrite.target import Target, as_shown
 
 Gate: TypeAlias = Callable[[Patch], None]
 
@@ -62,7 +62,7 @@ def require_gain(patch: Patch, target: Target) -> None:
     if after < before:
         return
     if after.unsupported > before.unsupported:
-        kind = next(op.kind for op in patch.new if not target.supports(op))
+        kind = next(op.kind for op in patch.new if not target.supports(as_shown(op)))
         raise Decline(f"the {target.name} target does not support this {kind}")
     raise Decline(f"it is no faster on the {target.name} target")
 
@@ -80,7 +80,7 @@ def _weight(ops: Iterable[Op], target: Target) -> _Weight:
     unsupported = hidden = cost = count = 0
     for op in ops:
         if not isinstance(op, Decode):
-            if not target.supports(op):  # what a refused composite holds is refused with it
+            if not target.supports(as_shown(op)):  # what a refused composite holds is refused with it
                 unsupported += 1 + (_weight(op.body.nodes(), target).unsupported if isinstance(op, Composite) else 0)
             hidden += isinstance(op, SpaceToBatch) and op.type.shape[:1] == (DYNAMIC,)
             cost += _cost(op, target)
@@ -92,7 +92,7 @@ def _cost(op: Op, target: Target) -> int:
     """A composite costs a shade less than its decomposition, so it stays wherever it is supported."""
     if isinstance(op, Composite):
         return max(sum(_cost(step, target) for step in op.body.nodes()) - 1, 0)
-    return 0 if isinstance(op, Decode) else max(int(target.cost(op)), 0)
+    return 0 if isinstance(op, Decode) else max(int(target.cost(as_shown(op))), 0)
 
 
 class SizeGate:

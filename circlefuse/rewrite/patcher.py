@@ -190,8 +190,8 @@ class _Patcher:
                 versions[op.kind] = op.version
         for op in self._new:
             op.version = max(op.version, versions.get(op.kind, 1))
-            if not isinstance(op, (Opaque, Erf)):
-                op.wire = None  # the others' options are in their records
+            if not isinstance(op, (Opaque, Erf)) and is_rewritable(op):
+                op.wire = None  # its options are in its record, or follow from its shapes
 
     def _assign_origins(self, replaced: Iterable[Op], old: Mapping[Op, None], rule: str, step: int) -> list[Origin]:
         """New ops get the union of what they replace. In a region, an op that is only moved keeps its own."""

@@ -2,7 +2,9 @@
 
 from typing import Protocol
 
-from circlefuse.ir import Op
+from circlefuse.ir import Op, Opaque
+from circlefuse.ops import Composite
+from circlefuse.rewrite.match import is_rewritable
 
 
 class Target(Protocol):
@@ -14,3 +16,12 @@ class Target(Protocol):
 
     def cost(self, op: Op) -> int:
         """The time the op takes, in any unit. Whole and never negative, so that rewriting must end."""
+
+
+def as_shown(op: Op) -> Op:
+    """Targets read shapes as rules do. So of an op that no rule may see, they are shown only the kind."""
+    if op.is_cleared or is_rewritable(op) or isinstance(op, (Opaque, Composite)):
+        return op
+    shown = Opaque(op.inputs, op.kind)
+    shown.outputs, shown.version = op.outputs, op.version
+    return shown

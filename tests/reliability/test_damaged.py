@@ -10,9 +10,26 @@ from circlefuse import ModelError
 from circlefuse.formats.dialect import TFLITE
 from circlefuse.formats.encoder import Encoder
 from circlefuse.formats.files import joined
-from circlefuse.ir import FLOAT32, INT32, Blob, Const, Opaque, TensorType
-from circlefuse.ops import Add, Mean, Mul, Pad, Rsqrt, Tanh
+from circlefuse.formats.options import options_of
+from circlefuse.ir import FLOAT32, INT32, Blob, Const, Model, Opaque, TensorType
+from circlefuse.ir.build import build_graph
+from circlefuse.ops import (
+    Add,
+    Composite,
+    Conv2D,
+    Fill,
+    FullyConnected,
+    Mean,
+    Mul,
+    Pad,
+    Reshape,
+    Rsqrt,
+    SpaceToBatch,
+    StridedSlice,
+    Tanh,
+)
 from circlefuse.ops.movement import vector
+from circlefuse.targets import TARGETS
 from circlefuse.testing import model_of, randn, tensor
 from tests.formats import bindings as b
 from tests.reliability import models
@@ -78,3 +95,57 @@ def test_an_epsilon_that_does_not_fit_the_input_is_no_norm():
     model = model_of(Rsqrt(Add(Mean(Mul(x, x), vector((-1,))), randn(5))))
     result = circlefuse.optimize(model, verify=False, target="circle")
     assert not [patch for patch in result.journal.patches if "norm" in patch.rule]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: Fill(vector((2, 4)), x),
+        lambda x: StridedSlice(x, vector((2,)), vector((3,)), vector((1,)), shrink_axis_mask=1),
+        lambda x: SpaceToBatch(tensor(1, 4, 4, 1), vector((2, 2)), tensor(1, 2, dtype=INT32)),
+    ],
+)
+def test_an_op_that_no_kernel_would_run_is_left_opaque(make):
+    x = tensor(2, 4)
+    graph = build_graph([make(x).typed(x.type)])
+    (op,) = graph.nodes()
+    op.wire = {"inputs": op.inputs} | ({"builtin_options": options_of(op)} if op.options_table else {})
+    (read,) = circlefuse.load(Model([graph])).ops()
+    assert isinstance(read, Opaque)
+
+
+def test_a_rewrite_that_uncovers_an_ill_formed_op_is_declined():
+    rows = Reshape(tensor(1, 2, 3), tensor(2, dtype=INT32)).typed(TensorType((-1, -1)))
+    result = circlefuse.optimize(model_of(FullyConnected(rows, randn(2, 12))), verify=False)
+    assert not result.journal.patches
+    assert any("not a whole number of rows" in declined.reason for declined in result.journal.declined)
+
+
+def test_a_composite_whose_decomposition_never_writes_its_result_is_not_inlined():
+    x = tensor(2, 4)
+    model = model_of(Composite((x,), "acme.op", build_graph([Tanh(tensor(2, 4))]))).copy()
+    body = model.graphs[1]
+    body.replace(body.nodes(), {})
+    body.undefined = body.outputs
+    assert exercise(circlefuse.to_bytes(model))
+    assert isinstance(next(circlefuse.load(model).ops()), Opaque)
+
+
+def test_a_damaged_source_table_is_found_beside_our_own_table():
+    model = circlefuse.optimize(model_of(Tanh(tensor(2, 4))), embed_origin=True, verify=False).model.copy()
+    model.metadata = [e._replace(blob=Blob(b"\1")) if e.name == "ONE_source_table" else e for e in model.metadata]
+    with pytest.raises(ModelError, match="ONE_source_table is cut short"):
+        circlefuse.load(model)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_target_is_not_asked_about_shapes_of_unknown_rank(target):
+    x = tensor(1, 4, 4, 3)
+    unknown = Opaque((tensor(1, 4, 4, 3),), "UNIQUE").typed(x.type)
+    model = model_of(Composite((x,), "acme.op", build_graph([Conv2D(unknown, randn(3, 1, 1, 3), randn(3))]))).copy()
+    model.graphs[1].nodes()[0].outputs[0].wire.update(shape=(), has_rank=False)
+    model = circlefuse.load(model)
+    assert [op.x.type.ranked for op in model.ops() if isinstance(op, Conv2D)] == [False]
+    assert circlefuse.inspect(model, target=target)["target"]["name"] == target
+    result = circlefuse.optimize(model, target=target, enable="inline_composites", verify=False)
+    assert [op.kind for op in result.model.ops()] == ["UNIQUE", "CONV_2D"]

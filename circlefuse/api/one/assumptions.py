@@ -22,6 +22,7 @@ from circlefuse.ir import (
     constant,
     require,
 )
+from circlefuse.ir.op import ILL_FORMED
 from circlefuse.ops.axes import normalized
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.layout.permutations import transposed
@@ -150,7 +151,7 @@ def _checked(op: _OpT) -> _OpT:
     """Nothing has yet looked at a custom op's operands."""
     try:
         op.infer_all()
-    except (ValueError, IndexError):
+    except ILL_FORMED:
         raise Decline("its operands do not fit together") from None
     return op
 
