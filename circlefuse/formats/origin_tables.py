@@ -66,8 +66,8 @@ def embed_origins(model: Model, *, own_table: bool) -> None:
     new[OP_TABLE] = _op_table({index: sources for index, sources in enumerate(main) if sources})
     if own_table or OWN_TABLE in tables:
         new[OWN_TABLE] = zlib.compress(json.dumps(trace.to_data(), separators=(",", ":")).encode())
-    kept = [Metadata(name, Blob(new.pop(name)) if name in new else blob) for name, blob in model.metadata]
-    model.metadata = kept + [Metadata(name, Blob(data)) for name, data in new.items()]
+    kept = [Metadata(name, Blob(new[name]) if name in new else blob) for name, blob in model.metadata]
+    model.metadata = kept + [Metadata(name, Blob(data)) for name, data in new.items() if name not in tables]
 
 
 def _tables(model: Model) -> dict[str, bytes]:

@@ -119,6 +119,8 @@ class TransposeConv(Linear):
     def infer(self) -> TensorType:
         if self.x.type.rank != 4 or self.weights.type.rank != 4:
             raise ValueError("the input or the filter is not of rank 4")
+        if min(*self.stride, *map(abs, self.weights.type.shape[1:3])) < 1:
+            raise ValueError("a kernel size or stride is not positive")
         _check_bias(self)
         known = isinstance(self.output_shape, Const)
         batch, height, width, _ = integers(self.output_shape) if known else (DYNAMIC,) * 4

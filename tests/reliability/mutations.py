@@ -14,6 +14,7 @@ from circlefuse.formats.files import joined
 from circlefuse.formats.origin_tables import OWN_TABLE
 from circlefuse.formats.wire import Union
 from circlefuse.ir import Blob, Metadata
+from circlefuse.targets import TARGETS
 
 TESTDATA = Path(__file__).parents[2] / "testdata"
 
@@ -42,7 +43,7 @@ def exercise(data):
     try:
         with suppress(CirclefuseError):
             json.dumps(circlefuse.trace(data))
-        target = ("portable", "circle")[len(data) // 16 % 2]
+        target = list(TARGETS)[zlib.crc32(data) % len(TARGETS)]
         result = circlefuse.optimize(data, verify=False, requantize=True, target=target)
         json.dumps([result.report(), result.trace()])
         written = circlefuse.to_bytes(result.model)

@@ -27,6 +27,7 @@ from circlefuse.ops import (
     SpaceToBatch,
     StridedSlice,
     Tanh,
+    TransposeConv,
 )
 from circlefuse.ops.movement import vector
 from circlefuse.targets import TARGETS
@@ -103,6 +104,7 @@ def test_an_epsilon_that_does_not_fit_the_input_is_no_norm():
         lambda x: Fill(vector((2, 4)), x),
         lambda x: StridedSlice(x, vector((2,)), vector((3,)), vector((1,)), shrink_axis_mask=1),
         lambda x: SpaceToBatch(tensor(1, 4, 4, 1), vector((2, 2)), tensor(1, 2, dtype=INT32)),
+        lambda x: TransposeConv(vector((1, 4, 4, 1)), randn(1, 2, 2, 1), tensor(1, 2, 2, 1), randn(1), stride=(0, 2)),
     ],
 )
 def test_an_op_that_no_kernel_would_run_is_left_opaque(make):
@@ -149,3 +151,11 @@ def test_a_target_is_not_asked_about_shapes_of_unknown_rank(target):
     assert circlefuse.inspect(model, target=target)["target"]["name"] == target
     result = circlefuse.optimize(model, target=target, enable="inline_composites", verify=False)
     assert [op.kind for op in result.model.ops()] == ["UNIQUE", "CONV_2D"]
+
+
+def test_a_table_that_is_there_twice_is_rewritten_twice():
+    source = model_of(Tanh(Add(Mul(tensor(2, 4), randn(4)), Const(0.0))))
+    model = circlefuse.optimize(source, embed_origin=True, max_rewrites=0, verify=False).model.copy()
+    model.metadata = 2 * [entry for entry in model.metadata if entry.name.startswith("ONE_")]
+    result = circlefuse.optimize(model, verify=False)
+    assert len(circlefuse.trace(circlefuse.to_bytes(result.model))["ops"]) == 2
