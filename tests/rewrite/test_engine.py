@@ -15,6 +15,7 @@ from circlefuse.ops import (
     Neg,
     Relu,
     Reshape,
+    ShapeOf,
     Sub,
     Tanh,
     Transpose,
@@ -140,6 +141,12 @@ def test_a_refusal_is_forgotten_once_the_guard_fails():
     for count, reasons in ((1, ["it follows a NEG"]), (2, [])):
         _, journal = rewrite(model, Settings(Pipeline(stages[:count]), PORTABLE))
         assert [declined.reason for declined in journal.declined] == reasons
+
+
+def test_a_shape_that_becomes_known_reaches_the_ops_after_it():
+    rows = Reshape(tensor(12), ShapeOf(tensor(3, 4))).typed(TensorType((-1, -1)))
+    result = circlefuse.optimize(model_of(Abs(Logistic(Tanh(rows)))))
+    assert [op.type.shape for op in result.model.ops() if isinstance(op, Logistic)] == [(3, 4)]
 
 
 def test_large_shared_weights_are_not_copied():
