@@ -119,7 +119,7 @@ class Const(Tensor):
 
     def scaled(self, factors: Array, axis: int) -> "Const":
         """Multiply each slice along `axis` by its factor, or all of them by a single one."""
-        if not (factors.size and factors.item(0) != 1) and (factors == 1).all():  # the first one mostly settles it
+        if all(factor == 1 for factor in factors.flat):
             return self
         if self.source is not None:
             return self.storage.scaled(factors, axis).decoded()
