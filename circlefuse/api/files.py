@@ -1,7 +1,7 @@
 """Loading and saving."""
 
 import os
-from typing import TypeAlias
+from typing import TypeAlias, get_args
 
 from circlefuse.errors import LimitError, ModelError, UsageError
 from circlefuse.formats import Pieces, read_model, write_model
@@ -37,9 +37,13 @@ def to_bytes(model: ModelLike, *, format: Format | None = None) -> bytes:
 
 def pieces_of(model: ModelLike, format: Format | None) -> Pieces:
     """The file's contents. A model that is still what its file holds is not serialized again."""
-    if format not in (None, "tflite", "circle"):
-        raise UsageError(f"there is no format {format!r}; choose tflite or circle")
+    require_format(format)
     loaded = model if isinstance(model, Model) else load(model)
     if loaded.source is not None and format in (None, loaded.format):
         return [loaded.source.blob]
     return write_model(loaded, format)
+
+
+def require_format(format: Format | None) -> None:
+    if format not in (None, *get_args(Format)):
+        raise UsageError(f"there is no format {format!r}; choose tflite or circle")

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import get_args
 
 from circlefuse.api.arguments import listed
 from circlefuse.api.converting import convert
-from circlefuse.api.files import ModelLike, load
+from circlefuse.api.files import ModelLike, load, require_format
 from circlefuse.api.result import Result
 from circlefuse.api.running import Runs
 from circlefuse.api.settings import Names, all_rules, settings_for
@@ -48,8 +47,7 @@ def optimize(
     `format` is the one to be written: the model's own, unless the result has ops that only Circle has.
     A Keras file or a SavedModel folder is first converted to `precision`, float32 unless given.
     """
-    if format not in (None, *get_args(Format)):
-        raise UsageError(f"there is no format {format!r}; choose tflite or circle")
+    require_format(format)
     if max_rewrites is not None and max_rewrites < 0:
         raise UsageError(f"the most rewrites must be 0 or more, not {max_rewrites}")
     settings = replace(

@@ -8,6 +8,7 @@ import numpy as np
 from circlefuse import ops
 from circlefuse.ir import DYNAMIC, INT32, Array, Const, Decline, Graph, Model, Op, Tensor, TensorType, constant
 from circlefuse.ir.types import may_be_equal
+from circlefuse.ops.effects import keeps_shape
 from circlefuse.rules.simplify.evaluation import data_operands, evaluate, is_exact
 from circlefuse.verify.observing import planned_shapes
 from circlefuse.verify.runnable import stage
@@ -15,14 +16,6 @@ from circlefuse.verify.runtimes import BUILTIN, Call
 from circlefuse.verify.worker import RunError, Worker
 
 _MAX_TRACKED = 256  # elements; shape arithmetic works on far fewer
-
-# Opaque ops whose result has the shape of their first operand. The interpreter can be asked only about static shapes.
-_KEEPS_SHAPE = frozenset(
-    """
-    ADD_N CUMSUM DYNAMIC_UPDATE_SLICE FAKE_QUANT L2_NORMALIZATION LOCAL_RESPONSE_NORMALIZATION LOGICAL_NOT
-    LOG_SOFTMAX MATRIX_SET_DIAG REVERSE_SEQUENCE REVERSE_V2 SIGN ZEROS_LIKE
-    """.split()  # noqa: SIM905
-)
 
 
 class Fact(NamedTuple):
@@ -144,7 +137,8 @@ def _stand_in(fact: Fact) -> Tensor:
 def _inferred(op: Op) -> Sequence[TensorType] | None:
     if not all(tensor.type.ranked for tensor in op.input_tensors):
         return None
-    if op.kind in _KEEPS_SHAPE and len(op.outputs) == 1 and op.input_tensors:
+    # These are opaque, and the interpreter can be asked only about static shapes.
+    if (keeps_shape(op.kind) or op.kind == "MATRIX_SET_DIAG") and len(op.outputs) == 1 and op.input_tensors:
         return [op.input_tensors[0].type]
     try:
         types = op.infer_all()

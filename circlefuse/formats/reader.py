@@ -175,6 +175,7 @@ class _Reader:
                 raise ModelError(f"the file is damaged: {fault}")
         graph = Graph(tensors.at(input_indices), tensors.at(output_indices), ops, wire.pop("name", ""))
         graph.wire, graph.declared, graph.undefined = wire, list(tensors.values()), undefined
+        # A composite of such a graph, which has external weights or is damaged, stays opaque.
         lacks_values = undefined and not undefined.isdisjoint([*graph.tensors(), *graph.outputs])
         if not (lacks_values or any(op.has_effect for op in ops)):
             self._pure.add(graph)

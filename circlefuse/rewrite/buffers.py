@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from circlefuse.ir import Blob, Const, Model, Quantization
 
 _SAMPLE_BYTES = 64
+_SMALL_BYTES = 1024
 _WORTHWHILE_BYTES = 512
 _WORTHWHILE_SHARE = 0.01
 
@@ -44,7 +45,7 @@ def _alike(blobs: Iterable[Blob], key: Callable[[Blob], Hashable]) -> list[list[
 def _sample(blob: Blob) -> bytes:
     """The start, the middle and the end, or all of a small one."""
     memory, start, size = blob.memory, blob.start, _SAMPLE_BYTES
-    if blob.size <= 16 * size:
+    if blob.size <= _SMALL_BYTES:
         return memory[start : start + blob.size]
     middle, last = start + (blob.size - size) // 2, start + blob.size - size
     return memory[start : start + size] + memory[middle : middle + size] + memory[last : last + size]

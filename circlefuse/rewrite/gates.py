@@ -108,7 +108,8 @@ class SizeGate:
 
     @cached_property
     def _allowed(self) -> float:
-        return max(_GROWTH_BYTES, _GROWTH_SHARE * sum(map(_size_of, set(_blobs(self._source.ops())))))
+        """Asked for before any patch is counted, so it goes by the source."""
+        return max(_GROWTH_BYTES, _GROWTH_SHARE * sum(map(_size_of, self._readers)))
 
     def __call__(self, patch: Patch) -> None:
         added = _blobs([*patch.new, *patch.rewired.values()])

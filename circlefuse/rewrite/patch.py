@@ -1,9 +1,12 @@
 """A patch is a complete edit, worked out before the graph changes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from circlefuse.ir import Graph, Op, Origin, Tensor
+from circlefuse.ir import Graph, Op, Opaque, Origin, Tensor
 from circlefuse.ir.graph import Position
+from circlefuse.ops import Erf
+from circlefuse.rewrite.match import is_rewritable
 
 
 @dataclass(eq=False, slots=True)
@@ -34,3 +37,15 @@ class Patch:
         if not self.rewired:
             return self.new
         return self.new | {after: graph.position(before) for before, after in self.rewired.items()}
+
+
+def settle_wires(new: Iterable[Op], replaced: Iterable[Op]) -> None:
+    """New ops keep the versions of those that they replace, and a file's options only where nothing else has them."""
+    versions: dict[str, int] = {}
+    for op in replaced:
+        if op.version > versions.get(op.kind, 1):
+            versions[op.kind] = op.version
+    for op in new:
+        op.version = max(op.version, versions.get(op.kind, 1))
+        if not isinstance(op, (Opaque, Erf)) and is_rewritable(op):
+            op.wire = None  # its options are in its record, or follow from its shapes

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
 
-from circlefuse.ir import Const, Decline, Decode, Graph, Op, Opaque, Origin, Tensor, Value, require
+from circlefuse.ir import Const, Decline, Decode, Graph, Op, Origin, Tensor, Value, require
 from circlefuse.ir.build import Placer, as_result, expressions
 from circlefuse.ir.graph import Position
 from circlefuse.ir.types import may_be_equal
-from circlefuse.ops import Erf, Movement, reshape
+from circlefuse.ops import Movement, reshape
 from circlefuse.rewrite.match import Match, is_rewritable
-from circlefuse.rewrite.patch import Patch
+from circlefuse.rewrite.patch import Patch, settle_wires
 from circlefuse.rewrite.shortcut import single_op_patch
 from circlefuse.rewrite.storage import store_float, store_literals, stores_float16
 
@@ -46,7 +46,7 @@ class _Patcher:
         old = self._dying(results.values())
         self._require_absorbed(old)
         replaced = dict.fromkeys(self._matched + [op for op in old if isinstance(op, Decode)])
-        self._pass_on_versions(replaced)
+        settle_wires(self._new, replaced)
         eliminated = self._assign_origins(replaced, old, rule, step)
         root, exact = self._match.root, self._match.exact
         return Patch(
@@ -182,16 +182,6 @@ class _Patcher:
             )
             for op in neighbours
         }
-
-    def _pass_on_versions(self, replaced: Iterable[Op]) -> None:
-        versions: dict[str, int] = {}
-        for op in replaced:
-            if op.version > versions.get(op.kind, 1):
-                versions[op.kind] = op.version
-        for op in self._new:
-            op.version = max(op.version, versions.get(op.kind, 1))
-            if not isinstance(op, (Opaque, Erf)) and is_rewritable(op):
-                op.wire = None  # its options are in its record, or follow from its shapes
 
     def _assign_origins(self, replaced: Iterable[Op], old: Mapping[Op, None], rule: str, step: int) -> list[Origin]:
         """New ops get the union of what they replace. In a region, an op that is only moved keeps its own."""

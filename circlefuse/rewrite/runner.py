@@ -105,7 +105,6 @@ class _Runner:
         self._graph: Graph = model.graphs[index]
         self._settings = settings
         self._journal = journal
-        self._refusals = journal.refusals
         self._size_gate = size_gate
         self._rounding_gate = rounding_gate
         self._census = _census(self._graph.nodes())
@@ -162,10 +161,10 @@ class _Runner:
         return sorted(near, key=graph.position)
 
     def _first_patch(self, op: Op, rules: Sequence[Rule]) -> Patch | None:
-        """Nearly every attempt is declined at once, so all that the attempts can share is made before them."""
+        """Nearly every attempt is declined at once, so what the attempts can share is made once, when first needed."""
         if not (op.is_cleared or is_rewritable(op)) or isinstance(op, Decode) or not op.outputs:
             return None
-        graph, refusals = self._graph, self._refusals.get(op)
+        graph, refusals = self._graph, self._journal.refusals.get(op)
         m = bare = None
         for rule in rules:
             try:
@@ -180,7 +179,7 @@ class _Runner:
                     m = None
                 if decline.args and decline.reason:
                     declined = Declined(rule.name, self._index, op.name, decline.reason, decline.flag)
-                    self._refusals.setdefault(op, {})[rule.name] = declined
+                    self._journal.refusals.setdefault(op, {})[rule.name] = declined
                     continue
             except (CirclefuseError, MemoryError):
                 raise
@@ -220,6 +219,6 @@ class _Runner:
         self._rounding_gate.commit(patch)
         self._journal.patches.append(patch)
         for op in (*patch.old, *patch.rewired):
-            self._refusals.pop(op, None)
+            self._journal.refusals.pop(op, None)
         if self._settings.on_rewrite is not None:
             self._settings.on_rewrite(patch)

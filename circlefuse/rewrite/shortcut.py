@@ -9,7 +9,7 @@ from circlefuse.ir import Const, Op, Origin, Value
 from circlefuse.ir.build import Placer
 from circlefuse.ops import Fusable
 from circlefuse.rewrite.match import Match
-from circlefuse.rewrite.patch import Patch
+from circlefuse.rewrite.patch import Patch, settle_wires
 from circlefuse.rewrite.storage import store_literals, stores_float16
 
 
@@ -27,10 +27,8 @@ def single_op_patch(rule: str, subgraph: int, step: int, m: Match, op: Value) ->
     placer = Placer(graph.producer)
     placer.claims[op, 0] = result
     (new,) = placer.place(op, f"{result.name}/{op.kind.lower()}", _stored)
-    new.origin, new.wire = Origin((), tuple([old.origin for old in matched]), rule, step), None
-    for old in matched:
-        if old.version > new.version and old.kind == new.kind:
-            new.version = old.version
+    new.origin = Origin((), tuple([old.origin for old in matched]), rule, step)
+    settle_wires([new], matched)
     placed = {new: graph.position(root)}
     return Patch(rule, subgraph, root, matched, matched[::-1], placed, {result: result}, {}, [], m.exact)
 

@@ -13,6 +13,8 @@ from circlefuse.rewrite import Match
 AffineOp = Arithmetic | Neg
 AFFINE_OPS = (Arithmetic, Neg)
 
+PORTABLE_RANK = 4
+"""Every kernel and delegate works on this many axes."""
 LONGEST_CHAIN = 16
 """Bounds the work of one attempt. A longer chain goes in several."""
 LARGEST_SHIFT = 1024.0

@@ -165,7 +165,7 @@ def test_a_fixed_batch_is_not_changed_by_accident():
 def test_a_wrongly_declared_shape_is_caught_though_the_outputs_are_right(monkeypatch):
     x = tensor(-1, 4, 4, 2)
     y = opaque("SPACE_TO_DEPTH", [x], floats(-1, 2, 2, 8), options="SpaceToDepthOptions", block_size=2)
-    monkeypatch.setattr(facts, "_KEEPS_SHAPE", {"SPACE_TO_DEPTH"})
+    monkeypatch.setattr(facts, "keeps_shape", lambda kind: kind == "SPACE_TO_DEPTH")
     with pytest.raises(VerificationError, match=r"declared as float32\[1,4,4,2\], and runs as \[1, 2, 2, 8\]"):
         edit_interface(named_model({"x": x}, {"y": y}), batch=1)
 

@@ -12,8 +12,7 @@ from circlefuse.ops.ranges import effective_activation
 from circlefuse.rewrite import Match, rule
 from circlefuse.rewrite.pattern_constants import rounding_error
 from circlefuse.rules.functions.spellings import SIX_DIGITS, compact
-from circlefuse.rules.simplify.views import PORTABLE_RANK
-from circlefuse.rules.views import split_constant
+from circlefuse.rules.views import PORTABLE_RANK, split_constant
 
 _LONGEST_PATH = 7
 

@@ -114,7 +114,6 @@ def inline_composites(op: Composite, m: Match) -> Replacement:
     Applies where the target refuses composites, or when asked for by name.
     """
     require(all(operand.type == port.type for operand, port in zip(op.operands, op.body.inputs, strict=True)))
-    require(not any(map(op.body.users, op.body.undefined)), "the decomposition has external weights")
     values = _cloned(op.body.nodes(), dict(zip(op.body.inputs, op.operands, strict=True)))
     return {output: values.get(tensor, tensor) for output, tensor in zip(op.outputs, op.body.outputs, strict=True)}
 

@@ -80,11 +80,13 @@ def _affine_of(x: Value, value: Value, m: Match) -> Affine | None:
     """`value` as an affine function of `x`, if it is one."""
     if value is x:
         return identity(x)
-    taken = len(m.absorbed)
-    chain = affine_behind(value, m)
-    if chain.x is not x:
-        del m.absorbed[taken:]
-    return chain if chain.x is x else None
+
+    def down_to_x(value: Value, m: Match) -> Affine:
+        chain = affine_behind(value, m)
+        require(chain.x is x)
+        return chain
+
+    return m.attempt(down_to_x, value)
 
 
 def _branch(conv: Convolution) -> _Branch:

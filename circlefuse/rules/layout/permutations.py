@@ -13,8 +13,6 @@ Permutation: TypeAlias = Shape
 AxisGroups: TypeAlias = list[tuple[Shape, Shape]]
 """Runs of one tensor's axes, each with the run of another's that holds the same elements."""
 
-PORTABLE_RANK = 4
-"""Every runtime transposes and multiplies tensors of this many axes."""
 
 _Item = TypeVar("_Item")
 

@@ -9,7 +9,6 @@ from circlefuse.ir.build import expressions
 from circlefuse.ops.axes import at_rank
 from circlefuse.rules.layout.agnostic import Frame, data_operands, in_frame
 from circlefuse.rules.layout.permutations import (
-    PORTABLE_RANK,
     Permutation,
     changes_nothing,
     identity,
@@ -18,6 +17,7 @@ from circlefuse.rules.layout.permutations import (
     permuted,
     transposed,
 )
+from circlefuse.rules.views import PORTABLE_RANK
 
 _RESHAPES_PER_TRANSPOSE = 8  # of the same time: a reshape is a block copy at worst
 

@@ -7,7 +7,6 @@ from circlefuse.ops import Activation, Arithmetic, Clamp, Fusable, Linear, Pool,
 from circlefuse.ops.ranges import effective_activation
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.layout.permutations import (
-    PORTABLE_RANK,
     Permutation,
     inverse,
     is_reshape,
@@ -17,7 +16,7 @@ from circlefuse.rules.layout.permutations import (
     transposed,
 )
 from circlefuse.rules.layout.weights import clamped
-from circlefuse.rules.views import Affine, affine, folded, identity, split_constant
+from circlefuse.rules.views import PORTABLE_RANK, Affine, affine, folded, identity, split_constant
 
 _LONGEST_CHAIN = 8
 

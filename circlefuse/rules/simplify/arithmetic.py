@@ -22,12 +22,11 @@ from circlefuse.ir import (
 )
 from circlefuse.rewrite import Match, Replacement, follows, rule
 from circlefuse.rules.simplify.views import bypassing, in_shape
-from circlefuse.rules.views import affine, parameters, split_constant
+from circlefuse.rules.views import LARGEST_SHIFT, affine, parameters, split_constant
 
 # The types between which every runtime casts, each with those that hold all of its values.
 _WIDER = {BOOL: (UINT8, INT32, INT64, FLOAT32), UINT8: (INT32, INT64, FLOAT32), INT32: (INT64,)}
 
-_LARGEST_SHIFT = 1 << 10
 
 _OPPOSITES: dict[type[Op], type[ops.Comparison]] = {
     one: other
@@ -182,7 +181,7 @@ def _is_plain_number(op: Op) -> bool:
 
 def _require_modest(shift: Array) -> None:
     """Adding a large constant rounds, and models use that: (x + 1.5·2²³) − 1.5·2²³ is the integer nearest to x."""
-    require(np.all(np.abs(shift) <= _LARGEST_SHIFT), "the constant is so large that the order of the sums matters")
+    require(np.all(np.abs(shift) <= LARGEST_SHIFT), "the constant is so large that the order of the sums matters")
 
 
 def _no_larger(values: Array, *operands: Const) -> Const:

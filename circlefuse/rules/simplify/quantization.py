@@ -8,7 +8,8 @@ from circlefuse import ops
 from circlefuse.ir import FLOAT32, INT8, INT16, UINT8, Const, Decline, Op, TensorType, Value, require
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.simplify.evaluation import data_operands
-from circlefuse.rules.simplify.views import PORTABLE_RANK, substituted
+from circlefuse.rules.simplify.views import substituted
+from circlefuse.rules.views import PORTABLE_RANK, peak
 
 _DEEPEST = 8
 
@@ -90,8 +91,8 @@ def compute_quantized(op: ops.Quantize, m: Match) -> Value:
         require((grid.scale, grid.zero_point) == fixed, f"{f.name} has a fixed scale in int8")
     require(not isinstance(f, ops.Rsqrt) or types[0].real_range[0] >= 0, f"{f.name} would fail on a negative number")
     if isinstance(f, ops.Arithmetic):
-        peak = _peak(f, [stored.get(value, value) for value in data])
-        require(peak <= _MOST_STEPS * grid.scale, f"{f.name} could overflow in int8")
+        bound = _bound(f, [stored.get(value, value) for value in data])
+        require(bound <= _MOST_STEPS * grid.scale, f"{f.name} could overflow in int8")
     m.absorb(op.x, Op, activation=True)
     literals: dict[Value, Value] = {value: Const(value.values) for value in data if isinstance(value, Const)}
     return substituted(f, {**stored, **literals}).typed(op.type)
@@ -126,9 +127,9 @@ def _covers(wide: TensorType, narrow: TensorType) -> bool:
     return low - wide.quant.scale <= least and greatest <= high + wide.quant.scale
 
 
-def _peak(op: ops.Arithmetic, operands: Sequence[Value]) -> float:
+def _bound(op: ops.Arithmetic, operands: Sequence[Value]) -> float:
     """A bound on the magnitude of the result."""
-    a, b = (float(np.abs(v.values if isinstance(v, Const) else v.type.real_range).max(initial=0)) for v in operands)
+    a, b = (peak(v.values if isinstance(v, Const) else np.array(v.type.real_range)) for v in operands)
     return a * b if isinstance(op, ops.Mul) else a + b
 
 

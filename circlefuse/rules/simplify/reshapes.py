@@ -7,7 +7,8 @@ from circlefuse.ir import DYNAMIC, Const, Decline, Op, Shape, Value, integers, r
 from circlefuse.ops.axes import at_rank
 from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rules.simplify.selections import selection
-from circlefuse.rules.simplify.views import PORTABLE_RANK, bypassing, has_known_shape, in_shape, substituted
+from circlefuse.rules.simplify.views import bypassing, has_known_shape, in_shape, substituted
+from circlefuse.rules.views import PORTABLE_RANK
 
 _Stretching = ops.Tile | ops.BroadcastTo | ops.Reduction
 

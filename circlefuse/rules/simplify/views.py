@@ -8,9 +8,6 @@ from circlefuse.ops.ranges import value_range
 from circlefuse.rewrite import Match
 from circlefuse.rewrite.match import is_rewritable
 
-PORTABLE_RANK = 4
-"""Every kernel and delegate works on this many axes."""
-
 
 def in_shape(x: Value, shape: Shape) -> Value:
     """`x` in a shape that holds as many elements, with no op if none is needed.
