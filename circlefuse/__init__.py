@@ -4,6 +4,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from circlefuse import errors
 from circlefuse.errors import *  # noqa: F403
 
 __version__ = "0.1.0"
@@ -15,7 +16,7 @@ else:
     def __getattr__(name: str) -> object:
         # The API needs numpy, which `circlefuse --help` should not wait for.
         if name == "__all__":
-            return [*import_module("circlefuse.api").__all__, *(name for name in globals() if name.endswith("Error"))]
+            return [*import_module("circlefuse.api").__all__, *errors.__all__]
         if not name.startswith("_") and not find_spec(f"{__name__}.{name}"):
             api = import_module("circlefuse.api")
             if name in api.__all__:

@@ -1,5 +1,13 @@
 """Everything circlefuse raises on purpose. Each message is one line that names the cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+__all__ = [
+    "CirclefuseError", "ConversionError", "LimitError", "ModelError", "RuleError", "UsageError", "VerificationError",
+    "WriteError",
+]  # fmt: skip
+
 
 class CirclefuseError(Exception):
     """The base of every error below."""
@@ -31,3 +39,14 @@ class VerificationError(CirclefuseError):
 
 class RuleError(CirclefuseError):
     """A rule raised, or left a malformed graph. This is a bug in the rule."""
+
+
+@contextmanager
+def about(place: object) -> Iterator[None]:
+    """An error from the block starts with the file or member that it is about, once."""
+    try:
+        yield
+    except CirclefuseError as error:
+        if not str(error).startswith(f"{place}: "):
+            error.args = (f"{place}: {error}",)
+        raise

@@ -3,7 +3,7 @@
 import os
 from typing import TypeAlias, get_args
 
-from circlefuse.errors import LimitError, ModelError, UsageError
+from circlefuse.errors import UsageError, about
 from circlefuse.formats import Pieces, read_model, write_model
 from circlefuse.formats.files import StrPath, format_of, joined, open_source, write_file
 from circlefuse.formats.stripping import stripped
@@ -20,10 +20,8 @@ def load(model: ModelLike) -> Model:
         return read_model(Source(Blob(bytes(model))))
     if not isinstance(model, str | os.PathLike):
         raise UsageError(f"a model is a path, bytes or a Model, not {type(model).__name__}")
-    try:
+    with about(model):
         return read_model(open_source(model))
-    except (ModelError, LimitError) as error:
-        raise type(error)(f"{model}: {error}") from None
 
 
 def save(model: ModelLike, path: StrPath, *, format: Format | None = None, strip_names: bool = False) -> None:

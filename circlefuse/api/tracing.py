@@ -5,18 +5,18 @@ import os
 from typing import Any
 
 from circlefuse.api.files import ModelLike, load
-from circlefuse.errors import ModelError
+from circlefuse.errors import ModelError, about
 from circlefuse.formats import read_model
 from circlefuse.formats.files import open_source
 from circlefuse.formats.origin_tables import has_origin_tables, stale_notes
-from circlefuse.ir import Model, Source
+from circlefuse.formats.recognize import is_model
+from circlefuse.ir import Blob, Model, Source
 from circlefuse.ir.trace import Trace
 
 
 def trace(source: ModelLike) -> dict[str, Any]:
     """The trace that a JSON dump or a model with origin tables holds, as schema/trace.schema.json describes."""
-    found, notes = load_trace(source)
-    return trace_data(found, notes)
+    return trace_data(*load_trace(source))
 
 
 def trace_data(found: Trace, notes: list[str]) -> dict[str, Any]:
@@ -25,26 +25,20 @@ def trace_data(found: Trace, notes: list[str]) -> dict[str, Any]:
 
 def load_trace(source: ModelLike) -> tuple[Trace, list[str]]:
     """The trace, and notes on tables that were ignored."""
-    if isinstance(source, Model):
-        return _embedded(source)
-    if not isinstance(source, str | os.PathLike):
-        return _parsed(bytes(source))
+    if isinstance(source, str | os.PathLike):
+        with about(source):
+            return _parsed(open_source(source).blob)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _parsed(Blob(bytes(source)))
+    return _embedded(source if isinstance(source, Model) else load(source))
+
+
+def _parsed(file: Blob) -> tuple[Trace, list[str]]:
+    head = file.memory[:16]
+    if is_model(head) or not head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith((b"{", b"[")):
+        return _embedded(read_model(Source(file)))  # which names whatever else it is
     try:
-        blob = open_source(source).blob
-        return _parsed(bytes(blob)) if _is_text(blob.memory[:16]) else _embedded(read_model(Source(blob)))
-    except ModelError as error:
-        raise ModelError(f"{source}: {error}") from None
-
-
-def _is_text(head: bytes) -> bool:
-    return head[4:8] not in (b"TFL3", b"CIR0") and head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"{", b"[")
-
-
-def _parsed(data: bytes) -> tuple[Trace, list[str]]:
-    if not _is_text(data[:16]):
-        return _embedded(load(data))
-    try:
-        return Trace.from_data(json.loads(data)), []
+        return Trace.from_data(json.loads(bytes(file))), []
     except (ValueError, RecursionError) as error:
         raise ModelError(f"it is not valid JSON: {error}") from None
 

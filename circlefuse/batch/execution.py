@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import cloudpickle
 
 from circlefuse.batch.planning import Job, Plan
-from circlefuse.errors import CirclefuseError, UsageError, WriteError
+from circlefuse.errors import CirclefuseError, UsageError, WriteError, about
 from circlefuse.formats.files import open_source, write_file
 from circlefuse.limits import Limits, current_limits, limited
 from circlefuse.runtimes.worker import RunError, Worker
@@ -84,10 +84,10 @@ def _packed(work: Work) -> bytes:
 def _work_in_child(packed: bytes, source: Path, draft: Path, limits: Limits) -> Report | CirclefuseError:
     work: Work = pickle.loads(packed)
     try:
-        with limited(**limits._asdict()):
+        with about(source), limited(**limits._asdict()):
             return work(source, draft)
     except CirclefuseError as error:
-        return error if str(error).startswith(f"{source}:") else type(error)(f"{source}: {error}")
+        return error
 
 
 def _draft_folder(folder: Path) -> "tempfile.TemporaryDirectory[str]":

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from circlefuse.errors import UsageError
-from circlefuse.formats.dialect import DIALECTS
 from circlefuse.formats.files import format_of
+from circlefuse.formats.recognize import is_model
 from circlefuse.importers.recognition import is_framework_model
 
 
@@ -73,19 +73,19 @@ def _models_in(folder: Path, destination: Path, notes: list[str]) -> Iterator[Pa
                 notes.append(f"Skipped the linked folder {path}; name it as a model to include it.")
             elif os.path.realpath(path) != os.path.realpath(destination):
                 folders.append(path.name)
-        yield from filter(_is_model, _visible(parent, files))
+        yield from filter(_counts_as_model, _visible(parent, files))
 
 
 def _visible(parent: str, names: Iterable[str]) -> list[Path]:
     return [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
 
 
-def _is_model(path: Path) -> bool:
+def _counts_as_model(path: Path) -> bool:
     """By its content, or by its name, so that a damaged one is reported."""
     if format_of(path) is not None or is_framework_model(path):
         return True
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                return file.read(8)[4:] in {dialect.identifier for dialect in DIALECTS.values()}
+                return is_model(file.read(8))
     return False

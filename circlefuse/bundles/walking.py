@@ -13,9 +13,9 @@ from typing import Any, TypeAlias, TypeGuard
 from circlefuse.bundles.archive import Archive
 from circlefuse.bundles.container import Container, copy
 from circlefuse.bundles.litertlm import MAGIC, LiteRtLm
-from circlefuse.errors import CirclefuseError, ModelError, WriteError
-from circlefuse.formats.dialect import DIALECTS
+from circlefuse.errors import ModelError, WriteError, about
 from circlefuse.formats.files import StrPath, open_source, write_file
+from circlefuse.formats.recognize import is_model
 from circlefuse.importers.recognition import is_framework_model
 from circlefuse.limits import current_limits, exceeded
 
@@ -38,7 +38,7 @@ def is_bundle(path: object) -> TypeGuard[StrPath]:
 
 def walk_bundle(path: StrPath, work: Work, output: StrPath | None = None) -> dict[str, Any]:
     """The listing, in the format of schema/bundle.schema.json. `output` gets the bundle with the replacements."""
-    with tempfile.TemporaryDirectory(prefix="circlefuse-") as folder, _inside(str(path)):
+    with tempfile.TemporaryDirectory(prefix="circlefuse-") as folder, about(path):
         result = Path(folder, "result")
         members = _walk(Path(path), result, work, 1)
         if all(member.keys() == {"name", "bytes"} for member in members):
@@ -58,10 +58,10 @@ def _walk(source: Path, result: Path, work: Work, depth: int) -> list[dict[str, 
     replaced = {}
     for index, (name, size) in enumerate(container.members):
         old, new = (result.with_name(f"{depth}-{index}-{side}") for side in ("old", "new"))
-        with _inside(name):
+        with about(name):
             head = _head(container, index)
             entry: dict[str, Any] = {"name": name, "bytes": size}
-            if head[4:8] in {dialect.identifier for dialect in DIALECTS.values()}:
+            if is_model(head):
                 listing.append(entry | work(_extracted(container, index, old), new))
             elif _container_type(head) is not None:
                 inner = _walk(_extracted(container, index, old), new, work, depth + 1)
@@ -105,12 +105,3 @@ def _reading() -> Iterator[None]:
         raise ModelError(f"the bundle cannot be read: {error}") from None
     except OSError as error:
         raise WriteError(f"the bundle cannot be unpacked in {tempfile.gettempdir()}: {error.strerror}") from None
-
-
-@contextmanager
-def _inside(name: str) -> Iterator[None]:
-    """An error says which member it is about, and not under which name that was unpacked."""
-    try:
-        yield
-    except CirclefuseError as error:
-        raise type(error)(f"{name}: {error}") from None

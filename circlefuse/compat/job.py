@@ -1,6 +1,5 @@
 """What was asked for, from `circle2circle`'s arguments or from an `onecc` configuration."""
 
-import codecs
 import configparser
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,11 +7,11 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from circlefuse.compat.switches import O1, SWITCHES
-from circlefuse.errors import UsageError
+from circlefuse.errors import ModelError, UsageError, about
+from circlefuse.formats.files import read_text
 
 _SHORT = {"-p": "--generate_profile_data", "-V": "--verbose", "-i": "--input_path", "-o": "--output_path"}
 _PATHS = ("input_path", "output_path")
-_LARGEST_CONFIGURATION = 1 << 20
 
 
 @dataclass
@@ -41,10 +40,8 @@ def parse_job(arguments: Sequence[str], configuration: Path | None = None) -> Jo
     """The arguments add to the configuration, and their paths come before its own."""
     job = Job()
     if configuration is not None:
-        try:
+        with about(configuration):
             _configure(job, _sections(configuration))
-        except UsageError as error:
-            raise UsageError(f"{configuration}: {error}") from None
     words, positional = iter(arguments), []
     for word in words:
         if word in ("-O1", "--O1"):
@@ -129,15 +126,9 @@ def _unquoted(value: str) -> str:
 
 def _text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            data = file.read(_LARGEST_CONFIGURATION + 1)
-    except OSError as error:
-        raise UsageError(error.strerror or "it cannot be read") from None
-    if len(data) > _LARGEST_CONFIGURATION:
-        raise UsageError("it is too large to be a configuration")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Bytes of another encoding reach the file system as they are, and do no harm in a comment.
-    text = data.decode("utf-16", "replace") if is_utf16 else data.decode("utf-8-sig", "surrogateescape")
+        text = read_text(path, "surrogateescape")  # so that a path in another encoding reaches the file system as it is
+    except (ModelError, UnicodeError) as error:
+        raise UsageError(str(error)) from None
     if "\0" in text:
-        raise UsageError("it is not text in UTF-8, or in UTF-16 with a byte order mark")
+        raise UsageError("it is not text in UTF-8 or UTF-16")
     return text

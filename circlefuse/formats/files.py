@@ -1,6 +1,7 @@
 """Reading and writing files: mapped on the way in, streamed and atomic on the way out."""
 
 import contextlib
+import json
 import mmap
 import os
 import shutil
@@ -43,6 +44,12 @@ def open_source(path: StrPath) -> Source:
             return Source.of_file(Blob(memory), os.path.realpath(path), status)
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read it: {_cause(error)}") from None
+
+
+def read_text(path: StrPath, errors: str = "replace") -> str:
+    """UTF-8, or the UTF-16 that Windows' shells write, with or without a byte order mark."""
+    data = bytes(open_source(path).blob)
+    return data.decode(json.detect_encoding(data), errors)
 
 
 def _mapped(file: BinaryIO) -> bytes | mmap.mmap:

@@ -17,6 +17,11 @@ _KNOWN_BEGINNINGS = {
 }
 
 
+def is_model(head: bytes) -> bool:
+    """By a file's first eight bytes."""
+    return any(head[4:8] == dialect.identifier for dialect in DIALECTS.values())
+
+
 def dialect_of(memory: Memory) -> Dialect:
     for dialect in DIALECTS.values():
         if memory[4:8] == dialect.identifier:

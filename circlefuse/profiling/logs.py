@@ -1,11 +1,9 @@
 """Profiles that were taken on a device. The format is told by content."""
 
-import json
-
 from rich.text import Text
 
 from circlefuse.errors import ModelError, UsageError
-from circlefuse.formats.files import StrPath, open_source
+from circlefuse.formats.files import StrPath, read_text
 from circlefuse.ir import Model
 from circlefuse.profiling import benchmark_model, micro, vela
 from circlefuse.profiling.timings import LogError, Timings
@@ -19,9 +17,7 @@ _READERS = (
 
 def read_log(path: StrPath, model: Model) -> Timings:
     try:
-        data = bytes(open_source(path).blob)
-        text = data.decode(json.detect_encoding(data), "replace")
-        lines = [Text.from_ansi(line).plain for line in text.splitlines()]
+        lines = [Text.from_ansi(line).plain for line in read_text(path).splitlines()]
         for header, read in _READERS:
             if any(map(header.search, lines)):
                 return read(model, lines)

@@ -106,6 +106,27 @@ def test_a_damaged_bundle_is_named_and_nothing_is_written(tmp_path, model, make,
     assert not (tmp_path / "out.task").exists()
 
 
+WRONG_RULE = """
+from circlefuse import ops
+from circlefuse.authoring import Match, rule
+
+@rule
+def drop_factor(op: ops.Mul, m: Match):
+    return op.a
+"""
+
+
+@pytest.mark.parametrize(("source", "output"), [("in.task", "out.task"), ("in.task", "out/"), ("a.tflite", "out/")])
+def test_a_mismatch_in_a_bundle_or_a_batch_names_the_model(cli, tmp_path, model, source, output):
+    (tmp_path / "a.tflite").write_bytes(model)
+    (tmp_path / "in.task").write_bytes(zipped({"a.tflite": model}))
+    (tmp_path / "wrong.py").write_text(WRONG_RULE)
+    error = cli("optimize", source, "-o", output, "--rules", "wrong.py", "--only", "drop_factor", status=1).stderr
+    assert error.startswith("circlefuse: " + {"in.task": "in.task: a.tflite: ", "a.tflite": "a.tflite: "}[source])
+    assert "drop_factor" in error
+    assert not list(tmp_path.glob("out*.task")) + list(tmp_path.glob("out/*"))
+
+
 def test_bundles_nest_only_so_deep(tmp_path, model):
     data = model
     for _ in range(3):
