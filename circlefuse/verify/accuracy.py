@@ -11,7 +11,7 @@ from circlefuse.ir.encoding import dequantize
 from circlefuse.runtimes.litert import XNNPACK
 from circlefuse.runtimes.runnable import Runnable
 from circlefuse.runtimes.worker import RunError, Worker
-from circlefuse.verify.labels import Labels, load_labels
+from circlefuse.verify.labels import Labels, label_arrays, load_labels
 from circlefuse.verify.outcome import Accuracy, Agreement, Check, Verification
 from circlefuse.verify.samples import Samples, samples_of
 
@@ -23,6 +23,8 @@ def require_measurable(samples: Samples | None, labels: Labels | None, max_drop:
         raise UsageError("--max-accuracy-drop needs --labels")
     if max_drop is not None and not 0 <= max_drop <= 100:
         raise UsageError(f"--max-accuracy-drop is in percentage points, from 0 to 100, not {max_drop}")
+    if labels is not None:
+        label_arrays(labels)  # a bad file should not wait for the end of a long run
 
 
 def with_accuracy(

@@ -39,10 +39,43 @@ def test_both_accuracies_are_reported(labels):
     assert (found.samples, found.before, found.after) == (4, 0.75, 0.5)
 
 
-@pytest.mark.parametrize("text", [b"0\n1\n1\n0\n", b'\xef\xbb\xbf0\r\n"1"\r\n1.0\r\n  \r\n 0', b"0,1,1,0"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        b"0\n1\n1\n0\n",
+        b'\xef\xbb\xbf0\r\n"1"\r\n1.0\r\n  \r\n 0',
+        b"0,1,1,0",
+        b"0 1  1 0\n",
+        "0\r\n1\r\n1\r\n0\r\n".encode("utf-16"),
+        b"# by numpy\n0.0e+00\n1.0e+00\n1.0e+00\n0.0e+00\n",
+        b"\xef\xbb\xbflabel\r\n0\r\n\r\n1\r\n1\r\n0\r\n",
+        b",0\n0,0\n1,1\n2,1\n3,0\n",
+        b"id;label\n1;0\n2;1\n3;1\n4;0\n",
+        b'file,class\n"a, b.png",0\ncaf\xe9.png,1\nc.png,1\nd.png,0\n',
+        b"a.jpg 0\nb.jpg 1\nc.jpg 1\nd.jpg 0\n",
+        b"cat\tdog\tfox\n1\t0\t0\n0\t1\t0\n0\t1\t0\n1\t0\t0\n",
+    ],
+)
 def test_labels_as_people_save_them(tmp_path, text):
     (tmp_path / "y.txt").write_bytes(text)
     assert accuracy(labels=tmp_path / "y.txt").before == 0.75
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "the file is empty"),
+        ("cat\ndog\ndog\ncat", "there is none in 'cat'"),
+        ("label\n0\n1\nn/a\n0", "'n/a' is unlike the last line"),
+        ("label\n0\n1\n1", r"4 class numbers .*; y.txt has the shape \[3\]"),
+        ("7,0\n3,1\n5,1\n9,0", r"has the shape \[4, 2\]"),
+        ("0\n1\n1e30\n0", "4 class numbers from 0"),
+    ],
+)
+def test_labels_that_cannot_be_read_say_why(tmp_path, text, words):
+    (tmp_path / "y.txt").write_text(text)
+    with pytest.raises(circlefuse.UsageError, match=words):
+        accuracy(labels=tmp_path / "y.txt")
 
 
 def test_rows_of_a_batch_are_samples_and_one_unit_is_a_threshold():
