@@ -11,11 +11,15 @@ from circlefuse import ops
 from circlefuse.ir import BOOL, FLOAT32, INT32, INT64, Const, Decline, Graph, Op, Tensor, TensorType, Value
 from circlefuse.ops import Activation, activation_of
 
+GREATEST_FLOAT = float(np.finfo(np.float32).max)
+GREATEST_HALF, LEAST_HALF = 65504.0, 2.0**-24
+"""The range of float16, in which GPUs compute by default."""
+
 _DEEPEST = 8
 _LARGEST_CONSTANT = 1 << 20  # in elements; larger ones are weights, which stay unread
 _SLACK_STEPS = 1.5  # a converter nudges the range so that zero can be stored
 _KERNEL_ERROR = 1e-5  # relative; an average of numbers at a bound can round to just beyond it
-_FLOAT32_TINY, _FLOAT32_MAX = 2.0**-126, 3.4e38
+_LEAST_NORMAL_FLOAT = 2.0**-126
 
 _COPYING = (ops.Movement, ops.Concatenation, ops.Pack, ops.MaxPool2D, ops.ResizeNearestNeighbor, ops.Clamp)
 _AVERAGING = (ops.AveragePool2D, ops.Mean, ops.ResizeBilinear)
@@ -233,11 +237,11 @@ def _computed(low: float, high: float, is_number: bool) -> Range:
 
 
 def _rounded_down(bound: float) -> float:
-    if not bound >= -_FLOAT32_MAX:  # also the NaN of ∞ − ∞
+    if not bound >= -GREATEST_FLOAT:  # also the NaN of ∞ − ∞
         return -math.inf
-    if 0 <= bound < _FLOAT32_TINY:
+    if 0 <= bound < _LEAST_NORMAL_FLOAT:
         return 0.0
-    return min(bound, _FLOAT32_MAX) * (1 - math.copysign(_KERNEL_ERROR, bound))
+    return min(bound, GREATEST_FLOAT) * (1 - math.copysign(_KERNEL_ERROR, bound))
 
 
 def _stored(result: Range, activation: Activation, type: TensorType) -> Range:

@@ -9,7 +9,7 @@ from circlefuse import ops
 from circlefuse.ir import INT32, Const, Value, require
 from circlefuse.ops import strided_slice
 from circlefuse.ops.axes import with_dim
-from circlefuse.rules.layout.padding import paddings
+from circlefuse.rules.common.padding import paddings
 
 _MOST_TAPS = 1024  # each takes three ops
 

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from circlefuse import ops
-from circlefuse.analysis.half_precision import GREATEST_HALF, LEAST_HALF
-from circlefuse.analysis.ranges import constant_range
+from circlefuse.analysis.ranges import GREATEST_HALF, LEAST_HALF, constant_range
 from circlefuse.errors import LimitError
 from circlefuse.ir import FLOAT32, Const, Model, Op, Tensor
 from circlefuse.ir.trace import op_data

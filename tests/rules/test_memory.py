@@ -8,7 +8,7 @@ from circlefuse.ir import Const, Graph, Model, Opaque, Tensor
 from circlefuse.ir.sealed import assign
 from circlefuse.ops import Activation, Padding
 from circlefuse.rewrite import Pass, Tag, rule
-from circlefuse.rules.layout.padding import paddings
+from circlefuse.rules.common.padding import paddings
 from circlefuse.rules.memory import group_channels, pad_into_kernel, plan_memory, tile_stage
 from circlefuse.rules.memory.parts import CHANNELS, COLUMNS, ROWS, Split, can_split, in_parts
 from circlefuse.testing import applies, catches, declines, randn, tensor

@@ -6,12 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from circlefuse import ops
-from circlefuse.analysis.ranges import Range
+from circlefuse.analysis.ranges import GREATEST_FLOAT, Range
 from circlefuse.ir import INT16, Array, Const, Decline, Op, Value, constant, require
 from circlefuse.passes.channels.group import Group, Link, channels_of
 from circlefuse.rules.common.affine import parameters
 
-_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _LARGEST_SUM = 2**31
 _DOUBLE_ROUNDING = 0.25  # in steps, beyond the half step of any rounding; some kernels round a product and its shift
 _MULTIPLIER_ERROR = 1e-4  # relative; kernels for int16 keep 15 bits of a multiplier
@@ -63,7 +62,7 @@ class ChannelRanges:
         if isinstance(value, Const) and value.type.size:
             rows = _finite(value).reshape(-1, count)
             return Bounds(rows.min(0), rows.max(0))
-        low, high = np.clip(self._outer(value)[:2], -_LARGEST_FLOAT, _LARGEST_FLOAT)
+        low, high = np.clip(self._outer(value)[:2], -GREATEST_FLOAT, GREATEST_FLOAT)
         return Bounds(np.full(abs(count), low), np.full(abs(count), high))
 
     def of_columns(self, op: ops.Linear) -> Bounds:
@@ -165,7 +164,7 @@ def _keeps_zero_point(mean: ops.Mean) -> bool:
 def _stored(result: Bounds, op: Op, error: Array | float) -> Bounds:
     """After the op's activation, in its result's type. `error` is what a quantized kernel adds to rounding."""
     type, activation = op.type, ops.activation_of(op)
-    limits = np.clip([activation.low, activation.high], -_LARGEST_FLOAT, _LARGEST_FLOAT)
+    limits = np.clip([activation.low, activation.high], -GREATEST_FLOAT, GREATEST_FLOAT)
     if type.quant is None:
         return Bounds(*np.clip(result, *limits).astype(np.float32).astype(np.float64))
     require(type.quant.scale > 0)

@@ -2,7 +2,7 @@
 
 from functools import reduce
 
-from circlefuse.analysis.half_precision import LEAST_HALF
+from circlefuse.analysis.ranges import LEAST_HALF
 from circlefuse.ir import Op, Value, require
 from circlefuse.ops import Abs, Add, Div, Log, Mul, Rsqrt
 from circlefuse.rewrite import Match

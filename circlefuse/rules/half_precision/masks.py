@@ -12,8 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlefuse import ops
-from circlefuse.analysis.half_precision import GREATEST_HALF
-from circlefuse.analysis.ranges import constant_range
+from circlefuse.analysis.ranges import GREATEST_HALF, constant_range
 from circlefuse.ir import FLOAT32, Const, Decline, Value, require
 from circlefuse.ops import Abs, Add, Maximum, Minimum, Mul, ReduceMin, SelectV2, Softmax, Sub, vector
 from circlefuse.rewrite import Match

@@ -8,9 +8,9 @@ import numpy as np
 from circlefuse.ir import UINT8, Array, Const, Value, constant, require
 from circlefuse.ops import Conv2D, Convolution, Linear, Pad, Padding, Pair, TransposeConv
 from circlefuse.rewrite import Match, Tag
+from circlefuse.rules.common.padding import padded
 from circlefuse.rules.common.selections import Selection, whole_spans
 from circlefuse.rules.common.weights import with_zeros
-from circlefuse.rules.layout.padding import padded
 
 FOR_VECTORS = Tag.TRADE_OFF | Tag.FITS_KERNELS | Tag.FILLS_VECTORS
 

@@ -11,6 +11,7 @@ from circlefuse.ir import DYNAMIC, UINT8, Const, Value, constant, require
 from circlefuse.ops import Arithmetic, Conv2D, Padding, Prelu
 from circlefuse.rewrite import Match, Tag, rule
 from circlefuse.rules.common.affine import sums_exactly
+from circlefuse.rules.common.padding import padded
 from circlefuse.rules.common.reshaping import in_shape
 from circlefuse.rules.kernels.filters import (
     FOR_VECTORS,
@@ -22,7 +23,6 @@ from circlefuse.rules.kernels.filters import (
     is_affordable,
     stored_weights,
 )
-from circlefuse.rules.layout.padding import padded
 
 _FULL_VECTOR = 16
 _OUTPUT_PIXELS = (2, 1, 3, 4, 5, 8, 16)

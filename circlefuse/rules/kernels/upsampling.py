@@ -24,9 +24,9 @@ from circlefuse.ops import (
 )
 from circlefuse.rewrite import Match, Tag, rule
 from circlefuse.rules.common.affine import parameters
+from circlefuse.rules.common.padding import paddings
 from circlefuse.rules.common.reshaping import in_shape
 from circlefuse.rules.kernels.filters import FOR_VECTORS, Framed, gathered, in_place_of, is_affordable, stored_weights
-from circlefuse.rules.layout.padding import paddings
 
 _MOST_PHASES = 8
 _MOST_COPIES = 8  # a resize finds its pixels in float32, and with some larger factors it is one off

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from circlefuse.analysis.ranges import GREATEST_FLOAT
 from circlefuse.ir import FLOAT32, Array, Const, Decline, Value, constant, require
 from circlefuse.ops import Activation, Conv2D, FullyConnected, Linear
 from circlefuse.rewrite import Match, rule
@@ -10,7 +11,6 @@ from circlefuse.rewrite.match import LONGEST_PATH
 from circlefuse.rules.common.affine import parameters, peak, require_epsilon_kept
 from circlefuse.rules.common.weights import are_stored_alike
 
-_LARGEST_FLOAT32 = 3.4e38
 _SMALL_BYTES = 8 << 10  # larger weights may be shared, and the size gate would then decline the whole chain
 
 
@@ -60,7 +60,7 @@ def _lengthened(product: _Product, m: Match) -> _Product:
     inner = _absorb_layer_before(product.first, len(product.weights), m)
     require(inner.weights.type.nbytes <= _SMALL_BYTES)
     longer = product.after(inner)
-    require(peak(longer.weights) + peak(longer.bias) < _LARGEST_FLOAT32)
+    require(peak(longer.weights) + peak(longer.bias) < GREATEST_FLOAT)
     return longer
 
 

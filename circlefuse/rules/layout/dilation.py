@@ -19,8 +19,8 @@ from circlefuse.ops import (
 )
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.common.affine import sums_exactly
+from circlefuse.rules.common.padding import padded, pads_as_same
 from circlefuse.rules.common.sizes import shape_values
-from circlefuse.rules.layout.padding import padded, pads_as_same
 
 
 @rule

@@ -1,15 +1,15 @@
 """PAD ops that do nothing, follow one another, or that a convolution or pool can do by itself."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from circlefuse.ir import DYNAMIC, INT16, INT32, Const, Value, constant, require
-from circlefuse.ops import Conv2D, Convolution, MaxPool2D, Pad, Padded, Padding, PadV2, Pair, Window
+from circlefuse.ir import INT16, INT32, Const, Value, constant, require
+from circlefuse.ops import Conv2D, Convolution, MaxPool2D, Pad, Padded, Padding, PadV2
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.common.affine import parameters, sums_exactly
 from circlefuse.rules.common.known_range import known_range
+from circlefuse.rules.common.padding import padded, paddings, pads_as_same
 from circlefuse.rules.common.weights import with_zeros
 
 _NONE = (0, 0)
@@ -81,26 +81,6 @@ def widen_conv_for_pad(pad: Pad, m: Match) -> Value:
         wide = replace(wide, quantized_bias_type=INT32)  # the bias's type picks the kernel, and they round differently
     m.exact = sums_exactly(conv)
     return wide.typed(pad.type)
-
-
-def paddings(amounts: Sequence[Pair]) -> Const:
-    return Const(np.array(amounts, np.int32))
-
-
-def padded(x: Value, amounts: Sequence[Pair]) -> Value:
-    return Pad(x, paddings(amounts)) if np.any(amounts) else x
-
-
-def pads_as_same(window: Window, amounts: Pair) -> bool:
-    """Whether a VALID window over the input padded by these amounts is this SAME one."""
-    # SAME padding repeats with the stride, so one size of each remainder stands for all.
-    sizes = range(window.span, window.span + window.stride) if window.size == DYNAMIC else [window.size]
-    for size in sizes:
-        same = replace(window, size=size, padding=Padding.SAME)
-        valid = replace(window, size=size + sum(amounts), padding=Padding.VALID)
-        if same.pads[0] != amounts[0] or same.output_size != valid.output_size:
-            return False
-    return True
 
 
 def _fill(pad: Padded) -> float:

@@ -7,7 +7,7 @@ from circlefuse.ir import Array, Value, constant, require
 from circlefuse.ops import Concatenation, Conv2D, Padding, StridedSlice
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.common.affine import sums_exactly
-from circlefuse.rules.layout.padding import pads_as_same
+from circlefuse.rules.common.padding import pads_as_same
 
 _LONGEST_CHAIN = 2  # one slice for the rows and one for the columns
 

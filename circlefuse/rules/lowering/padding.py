@@ -9,7 +9,7 @@ from circlefuse.ops import Concatenation, MaxPool2D, Pad, Padded, Padding, PadV2
 from circlefuse.ops.axes import with_dim
 from circlefuse.rewrite import Match, Tag, rule
 from circlefuse.rules.common.known_range import known_range
-from circlefuse.rules.layout.padding import paddings
+from circlefuse.rules.common.padding import paddings
 
 _MOST_FILLED = 1 << 20
 

@@ -10,7 +10,7 @@ import numpy as np
 from circlefuse.ir import INT8, UINT8, Const, Op, Quantization, Shape, Tensor, Use, Value, require
 from circlefuse.ops import Convolution, DepthwiseConv2D, Padding, Pair, Pool, Window, Windowed
 from circlefuse.rewrite import Match, Tag, rule
-from circlefuse.rules.layout.padding import padded
+from circlefuse.rules.common.padding import padded
 from circlefuse.rules.regions import Frame, Layout, Plan, Region
 
 _MOST_STEPS = 256  # bounds the work of one attempt

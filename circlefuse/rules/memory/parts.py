@@ -28,8 +28,8 @@ from circlefuse.ops import (
     vector,
 )
 from circlefuse.ops.axes import with_dim
+from circlefuse.rules.common.padding import paddings
 from circlefuse.rules.common.shortening import rounding_lanes
-from circlefuse.rules.layout.padding import paddings
 
 ROWS, COLUMNS, CHANNELS = 1, 2, 3
 _RANK = 4

@@ -10,7 +10,7 @@ from circlefuse.analysis.arena import better_offsets
 from circlefuse.ir import Const, Decline, Op, Tensor, Value, constant, require
 from circlefuse.ops import Convolution, Linear, Pad, Padding, Pair, Pool, Window
 from circlefuse.rewrite import Match, Tag, rule
-from circlefuse.rules.layout.padding import pads_as_same
+from circlefuse.rules.common.padding import pads_as_same
 from circlefuse.rules.memory.parts import Split, in_parts
 
 

@@ -9,9 +9,9 @@ import circlefuse
 from circlefuse.ir import UINT8, Const, Quantization
 from circlefuse.ops import Activation, Add, Conv2D, Div, Mul, Neg, Pad, Padding, Prelu, Reshape, Slice, Sub
 from circlefuse.rewrite import Match, Tag, rule
+from circlefuse.rules.common.padding import paddings
 from circlefuse.rules.kernels import RESHAPING
 from circlefuse.rules.kernels.folding import fold_width, unfold_width, widen_rows
-from circlefuse.rules.layout.padding import paddings
 from circlefuse.targets import TARGETS
 from circlefuse.testing import ENCODINGS, applies, catches, declines, model_of, positive, randn, tensor
 from tests.rules.expansions.support import run

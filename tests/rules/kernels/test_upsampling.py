@@ -21,8 +21,8 @@ from circlefuse.ops import (
     vector,
 )
 from circlefuse.rewrite import Match, rule
+from circlefuse.rules.common.padding import paddings
 from circlefuse.rules.kernels.upsampling import resize_conv_by_phases, transposed_conv_by_phases
-from circlefuse.rules.layout.padding import paddings
 from circlefuse.testing import ENCODINGS, applies, catches, declines, randn, tensor
 from tests.rules.expansions.test_linear import mediapipe_conv
 from tests.rules.kernels.support import fitting, slow_on

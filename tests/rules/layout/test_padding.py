@@ -24,14 +24,13 @@ from circlefuse.ops import (
     vector,
 )
 from circlefuse.rewrite import Match, rule
+from circlefuse.rules.common.padding import paddings, pads_as_same
 from circlefuse.rules.layout import dilation, padding
 from circlefuse.rules.layout.dilation import fuse_dilated_conv
 from circlefuse.rules.layout.padding import (
     drop_padded_channels,
     merge_pads,
     pad_into_same,
-    paddings,
-    pads_as_same,
     remove_empty_pad,
     widen_conv_for_pad,
 )
