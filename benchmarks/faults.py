@@ -29,6 +29,7 @@ from circlefuse.runtimes.litert import BUILTIN
 from circlefuse.runtimes.runnable import Runnable
 from circlefuse.runtimes.runtime import Call
 from circlefuse.runtimes.worker import RunError, Worker
+from circlefuse.targets.portable import PORTABLE
 from circlefuse.verify.verifier import Verifier
 
 GOAL = 0.95
@@ -120,7 +121,7 @@ class Subject:
         self.calls = [Call(None, {str(i): self._input(t, draw, rng) for i, t in enumerate(inputs)}) for draw in draws]
         self.outputs = self._run(model)
         self.verifier = Verifier(model, worker)
-        self.settings = settings_for(all_rules(()), "portable", False, (), (), (), False)
+        self.settings = settings_for(all_rules(()), PORTABLE, False, (), (), (), False)
 
     def with_fault(self, fault, seed):
         """Whether it is caught; None if it cannot be planted, or changes nothing."""

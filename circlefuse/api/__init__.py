@@ -13,9 +13,9 @@ from circlefuse.api.inspecting import inspect
 from circlefuse.api.measurements import bench
 from circlefuse.api.optimizing import optimize
 from circlefuse.api.profiling import profile
-from circlefuse.api.result import Result
 from circlefuse.api.tracing import trace
 from circlefuse.batch.execution import Outcome
+from circlefuse.driver.result import Result
 from circlefuse.ir import Graph, Model, Origin, Tensor, TensorType
 from circlefuse.limits import limited
 from circlefuse.rewrite import Declined

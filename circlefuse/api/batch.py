@@ -4,25 +4,23 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import fields
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from circlefuse.api.arguments import listed, target_of
+from circlefuse.api.arguments import listed
 from circlefuse.api.bundles import optimize_bundle
 from circlefuse.api.optimizing import optimize
 from circlefuse.api.overwrites import require_no_loss
-from circlefuse.api.running import Runs
-from circlefuse.api.settings import all_rules
 from circlefuse.batch.execution import Outcome, Report, run_batch
 from circlefuse.batch.planning import Plan, plan_batch
 from circlefuse.bundles.walking import is_bundle
-from circlefuse.errors import UsageError
+from circlefuse.errors import ModelError, UsageError
 from circlefuse.formats.files import StrPath, format_of
 from circlefuse.importers.recognition import is_framework_model
 
-_LISTS = ("only", "skip", "enable", "rules", "runtimes")
+_LISTS = ("only", "skip", "enable", "rules", "runtimes", "without_ops")
 
 
 def optimize_many(
@@ -72,6 +70,5 @@ def _require_sound(options: dict[str, Any]) -> None:
         inspect.signature(optimize).bind("", **options)
     except TypeError as error:
         raise UsageError(f"the options must be those of `optimize`: {error}") from None
-    Runs(**{field.name: options[field.name] for field in fields(Runs) if field.name in options})
-    target_of(options.get("target", "portable"))
-    all_rules(options.get("rules", ())).select(*(options.get(name, ()) for name in ("only", "skip", "enable")))
+    with suppress(ModelError):  # it looks at its options before it finds that the model is empty
+        optimize(b"", **options)

@@ -1,12 +1,10 @@
 """`optimize` for a Keras file or a SavedModel folder."""
 
 import os
-from dataclasses import replace
 from typing import get_args
 
 from circlefuse.api.files import ModelLike, load
-from circlefuse.api.result import Result
-from circlefuse.errors import UsageError, VerificationError
+from circlefuse.errors import UsageError
 from circlefuse.importers.converter import Converted, convert_file
 from circlefuse.importers.framework import Precision
 from circlefuse.importers.recognition import is_framework_model
@@ -26,15 +24,3 @@ def convert(model: ModelLike, precision: str | None, samples: Samples | None, ve
     if precision == "int8" and samples is None:
         raise UsageError("--precision int8 needs typical inputs to calibrate on; give them with --inputs FILE.npz")
     return convert_file(model, chosen, samples, verify)
-
-
-def checked(result: Result, converted: Converted) -> Result:
-    """The result of optimizing a converted model, held against its framework. Raises on a mismatch."""
-    verification = result.verification
-    if verification is not None:
-        verification = replace(verification, model=(*verification.model, *converted.checks(result.model)))
-        if failure := verification.failure:
-            raise VerificationError(
-                f"{failure.subject}: {failure.detail}. Nothing was written; --no-verify writes it all the same"
-            )
-    return replace(result, notes=(*converted.notes, *result.notes), verification=verification)

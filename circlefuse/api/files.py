@@ -4,7 +4,7 @@ import os
 from typing import TypeAlias, get_args
 
 from circlefuse.errors import UsageError, about
-from circlefuse.formats import Pieces, read_model, write_model
+from circlefuse.formats import Pieces, pieces_of, read_model
 from circlefuse.formats.files import StrPath, format_of, joined, open_source, write_file
 from circlefuse.formats.stripping import stripped
 from circlefuse.ir import Blob, Format, Model, Source
@@ -26,23 +26,18 @@ def load(model: ModelLike) -> Model:
 
 def save(model: ModelLike, path: StrPath, *, format: Format | None = None, strip_names: bool = False) -> None:
     """Replace the file at `path` atomically. Unless `format` is given, the extension picks it."""
-    write_file(path, pieces_of(model, format or format_of(path), strip_names))
+    write_file(path, _contents(model, format or format_of(path), strip_names))
 
 
 def to_bytes(model: ModelLike, *, format: Format | None = None, strip_names: bool = False) -> bytes:
     """The file that `save` would write, in the model's own format unless another is given."""
-    return joined(pieces_of(model, format, strip_names))
+    return joined(_contents(model, format, strip_names))
 
 
-def pieces_of(model: ModelLike, format: Format | None, strip_names: bool = False) -> Pieces:
-    """The file's contents. A model that is still what its file holds is not serialized again."""
+def _contents(model: ModelLike, format: Format | None, strip_names: bool) -> Pieces:
     require_format(format)
     loaded = model if isinstance(model, Model) else load(model)
-    if strip_names:
-        loaded = stripped(loaded)
-    if loaded._source is not None and format in (None, loaded.format):
-        return [loaded._source.blob]
-    return write_model(loaded, format)
+    return pieces_of(stripped(loaded) if strip_names else loaded, format)
 
 
 def require_format(format: Format | None) -> None:

@@ -4,17 +4,17 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from circlefuse.api.arguments import TargetLike, listed, target_of
+from circlefuse.api.arguments import TargetLike, listed, release_named, target_of
 from circlefuse.api.files import ModelLike, load
-from circlefuse.api.releases import on_release, release_named, storage_notes
 from circlefuse.bundles.walking import is_bundle, walk_bundle
 from circlefuse.formats import read_model
+from circlefuse.formats.downgrading import is_unreadable
 from circlefuse.formats.files import open_source
 from circlefuse.formats.interface import described_interface
 from circlefuse.formats.origin_tables import stale_notes
 from circlefuse.formats.tail import attached_files
 from circlefuse.ir import Model
-from circlefuse.ops.releases import Release
+from circlefuse.ops.releases import Release, spelled
 from circlefuse.report.inventory import cost_of, weights_by_encoding
 from circlefuse.report.summary import census
 from circlefuse.targets import Profile
@@ -38,7 +38,7 @@ def inspect(
     LiteRT cannot run count as unsupported.
     """
     kinds, release = listed(without_ops), release_named(runtime_version)
-    chosen = on_release(target_of("portable" if target is None else target, kinds), release)
+    chosen = target_of("portable" if target is None else target, kinds, release=release)
     is_judged = target is not None or kinds or release
     facts = partial(_facts, chosen=chosen if is_judged else None, ops=ops, release=release)
     if is_bundle(model):
@@ -68,3 +68,9 @@ def outline(model: Model) -> dict[str, Any]:
     """The size, ops and interface of a model that was read from a file."""
     assert model._source is not None
     return {"file_format": model.format, **census(model, model._source.blob.size), **described_interface(model)}
+
+
+def storage_notes(model: Model, release: Release | None) -> list[str]:
+    if release is None or not is_unreadable(model, release):
+        return []
+    return [f"LiteRT {spelled(release)} cannot read its weights, which lie behind the flatbuffer."]

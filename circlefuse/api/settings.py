@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Iterable
 
-from circlefuse.api.arguments import TargetLike, listed, target_of
+from circlefuse.api.arguments import listed
 from circlefuse.formats.files import StrPath
 from circlefuse.ops.releases import Release
 from circlefuse.passes.pipeline import PIPELINE
 from circlefuse.plugins.rules import installed_rules, load_rules
 from circlefuse.rewrite import Pass, Pipeline, Rule, Settings
 from circlefuse.rules.fusion.composites import inline_composites
+from circlefuse.targets import Profile
 from circlefuse.targets.gates.new_ops import NoNewOpsGate
 from circlefuse.targets.limits import lowered_to, no_composites
 
@@ -25,7 +26,7 @@ def all_rules(rules: Iterable[Rule | Pass | StrPath] = ()) -> Pipeline:
 
 def settings_for(
     pipeline: Pipeline,
-    target: TargetLike,
+    target: Profile,
     requantize: bool,
     only: Names,
     skip: Names,
@@ -34,14 +35,13 @@ def settings_for(
     release: Release | None = None,
 ) -> Settings:
     only, skip, enable = listed(only), listed(skip), listed(enable)
-    chosen = target_of(target)
     if release is not None:
-        chosen = chosen.refusing(lowered_to(release))
+        target = target.refusing(lowered_to(release))
     if inline_composites.name in (*only, *enable):
-        chosen = chosen.refusing(no_composites)  # to ask for that is to say that the runtime refuses them
+        target = target.refusing(no_composites)  # to ask for that is to say that the runtime refuses them
     return Settings(
-        pipeline.select(only, skip, enable, chosen.avoids, chosen.wants),
-        chosen,
+        pipeline.select(only, skip, enable, target.avoids, target.wants),
+        target,
         requantize,
         gates=[NoNewOpsGate] if no_new_ops else [],
     )

@@ -9,11 +9,11 @@ from typing import Any
 
 from circlefuse import api
 from circlefuse.api.batch import optimize_planned
-from circlefuse.api.mismatch import MismatchError
 from circlefuse.api.overwrites import require_no_loss
 from circlefuse.batch.planning import plan_batch
 from circlefuse.cli import console
 from circlefuse.cli.c_array import files_of, notes_on
+from circlefuse.driver.mismatch import MismatchError
 from circlefuse.formats.files import format_of, require_writable
 from circlefuse.report.batch import render_batch
 from circlefuse.report.bundle import render_bundle

@@ -8,11 +8,11 @@ from typing import Any
 from circlefuse.api.editing import edit_interface
 from circlefuse.api.files import load, save
 from circlefuse.api.optimizing import optimize
-from circlefuse.api.result import Result
 from circlefuse.compat import forms
 from circlefuse.compat.assumptions import RESOLVABLE
 from circlefuse.compat.job import Job
 from circlefuse.compat.switches import SWITCHES
+from circlefuse.driver.result import Result
 from circlefuse.errors import UsageError
 from circlefuse.formats import finished
 from circlefuse.formats.files import format_of, require_writable

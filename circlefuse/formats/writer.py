@@ -45,6 +45,13 @@ def write_model(model: Model, format: Format | None = None) -> Pieces:
     return pieces
 
 
+def pieces_of(model: Model, format: Format | None = None) -> Pieces:
+    """Like `write_model`, but a model that is still what its file holds is not serialized again."""
+    if model._source is not None and format in (None, model.format):
+        return [model._source.blob]
+    return write_model(model, format)
+
+
 def default_format(model: Model) -> Format:
     """A model's own format, unless rules have given it ops that only Circle has."""
     made = (op for op in model.ops() if op._wire is None)

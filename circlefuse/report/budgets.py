@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from circlefuse.report.op_groups import groups_of
+from circlefuse.report.op_groups import groups_of, ops_by_kind
 from circlefuse.report.terminal import plain
 
 
@@ -21,3 +21,5 @@ def render_check(check: Mapping[str, Any]) -> Iterator[RenderableType]:
     for row in check["budgets"]:
         word, style = ("Holds", "green") if row["value"] <= row["most"] else ("Fails", "red")
         yield plain(f"{word}: {row['value']:,} {row['unit']}; --max-{row['budget']} is {row['most']:,}", style)
+        if row["budget"] == "fallbacks" and word == "Fails":
+            yield ops_by_kind(check["fallbacks"])

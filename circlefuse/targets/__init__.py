@@ -14,7 +14,7 @@ from circlefuse.targets.portable import PORTABLE
 from circlefuse.targets.profile import Profile
 from circlefuse.targets.tflm import TFLM
 
-__all__ = ["TARGETS", "Profile", "as_profile", "target_named", "up_to_release", "without_ops"]
+__all__ = ["TARGETS", "Profile", "target_named", "up_to_release", "without_ops"]
 
 TARGETS: dict[str, Profile] = {
     target.name: target for target in (PORTABLE, XNNPACK, GPU, TFLM, ETHOS_U55, ETHOS_U65, ETHOS_U85, CIRCLE)

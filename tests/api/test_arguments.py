@@ -34,6 +34,9 @@ def test_names_may_come_from_an_iterator(testdata):
         ({"verify": False, "verify_each": True}, "not both"),
         ({"max_memory": "3K", "tune": True}, "number of bytes"),
         ({"format": "onnx"}, "format"),
+        ({"without_ops": "GELLU"}, "did you mean GELU"),
+        ({"runtime_version": "new"}, "a runtime version is"),
+        ({"inputs": "x.npz", "labels": "missing.txt"}, "cannot read the labels"),
     ],
 )
 def test_a_wrong_option_is_one_typed_error_for_one_model_or_many(testdata, tmp_path, options, cause):

@@ -50,3 +50,20 @@ def test_an_npus_figures_are_velas(testdata):
 
 def test_an_op_that_the_runtime_lacks_fails(cli, testdata):
     assert "cannot run the MEAN" in cli("check", testdata / "convnet.tflite", "--without-op", "MEAN", status=1).stdout
+
+
+def test_too_many_fallbacks_are_named(cli, tmp_path):
+    circlefuse.save(model_of(ops.Pow(tensor(1, 8), tensor(1, 8))), tmp_path / "m.tflite")
+    shown = cli("check", "m.tflite", "--target", "xnnpack", "--max-fallbacks", 0, status=1).stdout
+    assert shown.splitlines()[-1].split()[0] == "POW"
+
+
+@pytest.mark.needs("ethosu")
+def test_cycles_say_that_they_leave_out_the_cpu(testdata):
+    (row,) = circlefuse.check(testdata / "convnet.tflite", target="ethos-u55", max_cycles=10)["budgets"]
+    assert (row["value"], row["unit"]) == (0, "cycles on the NPU, without the ops on the CPU")
+
+
+def test_a_budget_is_a_number(testdata):
+    with pytest.raises(circlefuse.UsageError, match="max_size is a whole number of bytes, not '64K'"):
+        circlefuse.check(testdata / "convnet.tflite", max_size="64K")

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import pytest
 
 from circlefuse import Delegate, LimitError, UsageError, optimize
-from circlefuse.api import running
 from circlefuse.cli.runtime_options import byte_count
+from circlefuse.driver import runs
 from circlefuse.ir import Value
 from circlefuse.measure import Latency, Measurement
 from circlefuse.measure.measurement import LOADS
@@ -67,7 +67,7 @@ class Table:
 @pytest.fixture
 def tune(monkeypatch, batch_norms):
     def run(meter, model=batch_norms, **options):
-        monkeypatch.setattr(running, "meter_for", lambda *_: meter)
+        monkeypatch.setattr(runs, "meter_for", lambda *_: meter)
         defaults = {"target": Table(), "only": ["mul_add_to_depthwise", "merge_affine"], "verify": False}
         return optimize(model, tune=True, **defaults | options)
 

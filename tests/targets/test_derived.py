@@ -29,7 +29,7 @@ def model():
 
 @pytest.mark.needs("tflite_micro")
 def test_it_is_checked_measured_and_tuned_on_its_parents_runtime(model, monkeypatch):
-    monkeypatch.setattr("circlefuse.api.running._TUNING_SECONDS", 0.01)
+    monkeypatch.setattr("circlefuse.driver.runs._TUNING_SECONDS", 0.01)
     board = target_named("tflm").derive("board", limits=[without_ops("TANH")])
     result = optimize(model, target=board)
     for verification in (result.verification, compare(model, result.model, target=board)):

@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from circlefuse.api.outcome import Memory, Outcome
+from circlefuse.driver.rewritten import Memory, Rewritten
 from circlefuse.errors import LimitError, UsageError
-from circlefuse.formats import finished
 from circlefuse.ir import Model
 from circlefuse.passes.memory import with_peak_below
-from circlefuse.rewrite import Journal, Settings, Tag, rewrite
-from circlefuse.runtimes.compiler import Estimate
+from circlefuse.rewrite import Settings, Tag, rewrite
+from circlefuse.runtimes.compiler import Compiler, Estimate
 from circlefuse.runtimes.vela import Vela
 from circlefuse.runtimes.worker import RunError, Worker
 from circlefuse.targets import as_profile
@@ -27,17 +26,16 @@ def within_sram(
     source: Model, settings: Settings, vela: Vela, limit: int | None, worker: Worker, progress: Callable[[str], None]
 ) -> Settings:
     """The rules and Vela's options for the fastest model within `limit`; without one, or if none is, the smallest."""
-    vela.extra.require()
     found: list[_Candidate] = []
     seen = set()
     for variant in _variants(settings):
-        model, journal = rewrite(source, replace(variant, on_rewrite=None))
+        model = Rewritten(*rewrite(source, replace(variant, on_rewrite=None))).or_source(source)
         if (work := tuple((op.kind, op.types) for op in model.ops())) in seen:
             continue
         seen.add(work)
         for compiler in _configurations(vela, limit):
             progress(f"trying {compiler.command}")
-            estimate = _estimate(compiler, _as_written(source, model, journal), worker)
+            estimate = estimated(model, compiler, worker)
             if not found or len(estimate.placement.fallbacks) <= len(found[0].estimate.placement.fallbacks):
                 target = replace(as_profile(variant.target), meter=compiler)
                 found.append(_Candidate(replace(variant, target=target), estimate))
@@ -48,14 +46,14 @@ def within_sram(
     return min(found, key=lambda each: (each.estimate.memory, each.estimate.cycles)).settings
 
 
-def with_sram(source: Model, outcome: Outcome, vela: Vela, worker: Worker, is_needed: bool) -> Outcome:
+def with_sram(source: Model, outcome: Rewritten, vela: Vela, worker: Worker, is_needed: bool) -> Rewritten:
     """With Vela's figures for the source and the result. Unless they are needed, a failure is only noted."""
     if absence := vela.extra.absence:
         return outcome._replace(notes=(*outcome.notes, f"The SRAM is not shown, since {absence}."))
-    result = _as_written(source, outcome.model, outcome.journal)
+    result = outcome.or_source(source)
     try:
-        after = _estimate(vela, result, worker)
-        before = after if result is source else _estimate(vela, source, worker)
+        after = estimated(result, vela, worker)
+        before = after if result is source else estimated(source, vela, worker)
     except (UsageError, LimitError) as error:
         if is_needed or vela.options:
             raise
@@ -63,6 +61,15 @@ def with_sram(source: Model, outcome: Outcome, vela: Vela, worker: Worker, is_ne
     memory = Memory(vela.memory_name, before.memory, after.memory)
     compiled = {"command": vela.command, "cycles": {"before": before.cycles, "after": after.cycles}}
     return outcome._replace(memory=memory, compiled=compiled)
+
+
+def estimated(model: Model, compiler: Compiler, worker: Worker) -> Estimate:
+    if compiler.extra is not None:
+        compiler.extra.require()
+    try:
+        return compiler.estimate(model, worker)
+    except RunError as error:
+        raise UsageError(f"the model does not compile for {compiler.name}: {error}") from None
 
 
 def _variants(settings: Settings) -> Iterator[Settings]:
@@ -83,14 +90,3 @@ def _configurations(vela: Vela, limit: int | None) -> list[Vela]:
         return [smallest]
     aimed = [] if "arena-cache-size" in given else [vela.with_options({"arena-cache-size": str(limit)})]
     return [vela, *aimed, smallest]
-
-
-def _as_written(source: Model, model: Model, journal: Journal) -> Model:
-    return finished(model)[0] if journal.changed else source
-
-
-def _estimate(vela: Vela, model: Model, worker: Worker) -> Estimate:
-    try:
-        return vela.estimate(model, worker)
-    except RunError as error:
-        raise UsageError(f"the model does not compile for {vela.name}: {error}") from None

@@ -1,13 +1,13 @@
-"""The part of `optimize` that runs models: verifying, validating and tuning around the rewriting."""
+"""The part of `optimize` that runs models: verifying, tuning and measuring memory around the rewriting."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from circlefuse.api.memory import arena_size, goal_for, require_fit, with_activations, without_growth
-from circlefuse.api.outcome import Outcome
-from circlefuse.api.sram import with_sram, within_sram
-from circlefuse.api.tuning import tuned
+from circlefuse.driver.memory import arena_size, goal_for, require_fit, with_activations, without_growth
+from circlefuse.driver.rewritten import Rewritten
+from circlefuse.driver.sram import with_sram, within_sram
+from circlefuse.driver.tuning import tuned
 from circlefuse.errors import UsageError
 from circlefuse.ir import Model
 from circlefuse.measure import meter_for
@@ -42,14 +42,12 @@ class Runs:
             raise UsageError(f"with --no-verify, nothing would run on {self.runtimes[0].name}")
         if self.verify_each and not self.verify:
             raise UsageError("give --verify-each or --no-verify, not both")
-        if not isinstance(self.max_memory, int | None):
-            raise UsageError(f"max_memory is a whole number of bytes, not {self.max_memory!r}")
         if self.minimize not in (None, "memory"):
             raise UsageError(f"only memory can be minimized, not {self.minimize!r}")
         if self.minimize and self.tune:
             raise UsageError("give --minimize memory or --tune, which is for the least time, not both")
 
-    def rewrite(self, source: Model, settings: Settings, samples: Samples | None) -> Outcome:
+    def rewrite(self, source: Model, settings: Settings, samples: Samples | None) -> Rewritten:
         """With the memory that counts on the target: an NPU's SRAM, an arena, or else the live activations."""
         limit = self._memory_limit(as_profile(settings.target))
         has_goal = self.minimize is not None or limit is not None
@@ -86,19 +84,19 @@ class Runs:
 
     def _rewritten(
         self, source: Model, samples: Samples | None, verifier: Verifier | None, worker: Worker, settings: Settings
-    ) -> Outcome:
+    ) -> Rewritten:
         if source._copy_only is not None:
             return _unchanged(source, verifier)
         if self.tune:
             meter = meter_for(self.runtimes[0] if self.runtimes else settings.target, _TUNING_SECONDS, samples)
             tuner = Tuner(source, settings, meter, worker, self.max_memory, self._show)
-            return Outcome(*tuned(source, settings, verifier, tuner))
-        return Outcome(*verifier.rewrite(settings)) if verifier else Outcome(*rewrite(source, settings))
+            return Rewritten(*tuned(source, settings, verifier, tuner))
+        return Rewritten(*verifier.rewrite(settings)) if verifier else Rewritten(*rewrite(source, settings))
 
     def _show(self, step: str) -> None:
         if self.progress:
             self.progress(step)
 
 
-def _unchanged(source: Model, verifier: Verifier | None) -> Outcome:
-    return Outcome(source, Journal(), verifier.unchanged() if verifier else None)
+def _unchanged(source: Model, verifier: Verifier | None) -> Rewritten:
+    return Rewritten(source, Journal(), verifier.unchanged() if verifier else None)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from circlefuse.api.result import Result
+from circlefuse.driver.result import Result
 from circlefuse.errors import VerificationError
 from circlefuse.formats import finished
 from circlefuse.rewrite import replay
@@ -13,13 +13,13 @@ from circlefuse.verify.verifier import WrongRewriteError
 
 
 class MismatchError(VerificationError):
-    def __init__(self, cause: VerificationError, so_far: Result) -> None:
-        super().__init__(*cause.args)
-        self._cause, self._so_far = cause, so_far
+    def __init__(self, message: str, so_far: Result) -> None:
+        super().__init__(message)
+        self._so_far = so_far
 
     def html(self) -> str:
         """Where a rewrite is to blame, the model as it stood just after that."""
-        cause, result = self._cause, self._so_far
+        cause, result = self.__cause__, self._so_far
         if isinstance(cause, WrongRewriteError):
             result = replace(
                 result,
@@ -36,7 +36,8 @@ class MismatchError(VerificationError):
 
 @contextmanager
 def shown_with(so_far: Result) -> Iterator[None]:
+    """A mismatch in the block gets this result for its page."""
     try:
         yield
     except VerificationError as error:
-        raise MismatchError(error, so_far) from error
+        raise MismatchError(str(error), so_far) from error

@@ -6,11 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from circlefuse.api.files import pieces_of
-from circlefuse.api.outcome import Memory
-from circlefuse.api.tuning import Tuning
+from circlefuse.driver.rewritten import Memory
+from circlefuse.driver.tuning import Tuning
 from circlefuse.errors import UsageError
-from circlefuse.formats import Pieces, size_of
+from circlefuse.formats import Pieces, pieces_of, size_of
 from circlefuse.formats.files import StrPath, format_of, write_file
 from circlefuse.formats.metadata import min_runtime_version
 from circlefuse.formats.subgraphs import called_by
@@ -45,12 +44,12 @@ class Result:
     """The tensors of `model` that float16 cannot hold, if the target computes in it."""
     memory: Memory | None = field(default=None, repr=False)
     """The bytes before and after, if the target or an option says which memory counts."""
-    compiled: dict[str, Any] | None = field(default=None, repr=False)
+    _compiled: dict[str, Any] | None = field(default=None, repr=False)
     """The compiler's command that `memory` holds for, and its cycles before and after."""
 
     def report(self) -> dict[str, Any]:
         """The run as data, in the format of schema/report.schema.json."""
-        sizes = size_of(pieces_of(self.source, self.source.format)), size_of(self._pieces)
+        sizes = size_of(pieces_of(self.source)), size_of(self._pieces)
         verification = described(self.verification)
         if self.verification is not None and not self.journal.changed:
             verification["status"] = "unchanged"
@@ -62,7 +61,7 @@ class Result:
             },
             "unsupported": list(self.unsupported),
             "memory": self.memory and self.memory._asdict(),
-            "compiled": self.compiled,
+            "compiled": self._compiled,
             "half_precision": self.half_precision,
             "more_with_requantize": self.more_with_requantize,
             "notes": list(self.notes),

@@ -7,9 +7,8 @@ from functools import partial
 
 from circlefuse.analysis.arena import arena_of
 from circlefuse.analysis.buffers import lifetimes, live_bytes, peak_memory
-from circlefuse.api.outcome import Memory, Outcome
+from circlefuse.driver.rewritten import Memory, Rewritten
 from circlefuse.errors import ConversionError, LimitError
-from circlefuse.formats import finished
 from circlefuse.ir import Model
 from circlefuse.passes.memory import Goal
 from circlefuse.passes.memory.options import multiply_accumulates
@@ -40,18 +39,18 @@ def arena_size(model: Model, runtime: Runtime | None, worker: Worker) -> int:
 def without_growth(
     source: Model,
     settings: Settings,
-    rewritten: Callable[[Settings], Outcome],
-    unchanged: Callable[[], Outcome],
+    rewritten: Callable[[Settings], Rewritten],
+    unchanged: Callable[[], Rewritten],
     size_of: Callable[[Model], int],
-) -> Outcome:
+) -> Rewritten:
     """The first of these whose arena is no larger than the source's: all rewrites, those that add no memory, none.
 
     Only a result that the target runs more of may be larger.
     """
     before, target = size_of(source), as_profile(settings.target)
 
-    def measured(outcome: Outcome) -> tuple[Outcome, int, int]:
-        after = size_of(finished(outcome.model)[0]) if outcome.journal.changed else before
+    def measured(outcome: Rewritten) -> tuple[Rewritten, int, int]:
+        after = size_of(outcome.or_source(source)) if outcome.journal.changed else before
         return outcome._replace(memory=Memory("arena", before, after)), after, unsupported(outcome.model)
 
     def unsupported(model: Model) -> int:
@@ -70,13 +69,13 @@ def without_growth(
     return whole if (lacking, size) <= (lean_lacking, lean_size) else lean
 
 
-def with_activations(source: Model, outcome: Outcome) -> Outcome:
+def with_activations(source: Model, outcome: Rewritten) -> Rewritten:
     """For a target without an arena."""
     before, after = (peak_memory(model.graphs[0])[0] for model in (source, outcome.model))
     return outcome._replace(memory=Memory("peak activations", before, after))
 
 
-def require_fit(outcome: Outcome, limit: int) -> None:
+def require_fit(outcome: Rewritten, limit: int) -> None:
     if (memory := outcome.memory) and memory.after > limit:
         raise LimitError(
             f"nothing fits in --max-memory {limit}: the least reached is {memory.after:,} bytes of {memory.name}, "
