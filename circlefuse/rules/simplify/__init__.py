@@ -17,6 +17,7 @@ from circlefuse.rules.simplify import (
 SIMPLIFY: tuple[Rule, ...] = (
     # What vanishes outright.
     constants.fold_constants,
+    constants.fold_selected_elements,
     shapes.fold_shape,
     shapes.fold_reshape_shape,
     identities.remove_identity,

@@ -9,6 +9,7 @@ from circlefuse import ops
 from circlefuse.analysis.evaluation import evaluate, is_exact
 from circlefuse.analysis.groups import connected
 from circlefuse.ir import (
+    BOOL,
     FLOAT16,
     FLOAT32,
     Array,
@@ -19,6 +20,7 @@ from circlefuse.ir import (
     Op,
     Tensor,
     TensorType,
+    Value,
     constant,
     require,
 )
@@ -33,6 +35,7 @@ _MOST_ELEMENTS = 1 << 24
 _TOO_LARGE = "the result would make the file larger"
 # Kernels break a tie in different ways, and some multiply by the scale's rounded inverse.
 _NEAR_TIE = 2.0**-22
+_COPYING = (ops.Concatenation, ops.Pack, ops.Fill, ops.Select, ops.SelectV2)
 
 
 def _reads_only_constants(op: Op, _: Graph) -> bool:
@@ -101,6 +104,20 @@ def fold_refused_constants(op: Op, m: Match) -> Replacement:
     return dict(zip(op.outputs, _folded_within_reason(op, m), strict=True))
 
 
+@rule(exact=True, when=lambda op, _: isinstance(op.condition, Const))
+def fold_selected_elements(select: ops.Select | ops.SelectV2, m: Match) -> Const:
+    """select(c, f(a), b), of constants  ⇒  a constant
+
+    f is computed only where it is selected. Elsewhere it may be undefined, as is int(log(0)) in T5's position buckets.
+    """
+    shape, condition = select.type.shape, constant(select.condition)
+    require(condition.type.shape == shape and not select.type.quant and not _reads_only_constants(select, m.graph))
+    result = np.empty(shape, select.type.dtype.numpy)
+    for branch, where in ((select.a, condition.raw), (select.b, ~condition.raw)):
+        result[where] = _elements(branch, where, m).raw
+    return Const.from_raw(result)
+
+
 def constant_subgraphs(graph: Graph) -> list[list[Op]]:
     """The ops that depend on no input, grouped by the results and the large constants that they share."""
     members: dict[Op, None] = {}
@@ -136,11 +153,28 @@ def _folded(op: Op, m: Match) -> Sequence[Const]:
         return [data[0].decoded()]
     if op.type.quant is not None and isinstance(op, ops.Linear | ops.Arithmetic | ops.Pool):
         return [_quantized(op, _in_real_numbers(op, data, m), m)]
-    if op.type.quant is not None and isinstance(op, ops.Concatenation | ops.Pack | ops.Fill):
-        require(all(const.type.quant == op.type.quant for const in data) and not op.type.quant.per_channel)
+    if op.type.quant is not None and isinstance(op, _COPYING):
+        copied = [const for const in data if const.type.dtype is not BOOL]
+        require(all(const.type.quant == op.type.quant for const in copied) and not op.type.quant.per_channel)
         return [Const.from_raw(evaluate(op, [const.raw for const in data]), op.type.quant)]
     require(len(op.outputs) == 1 and not any(value.type.quant for value in (*data, *op.outputs)))
     return [_computed(op, data, m)]
+
+
+def _elements(value: Value, where: Array, m: Match) -> Const:
+    """Some elements of a chain of elementwise ops on constants, as a vector."""
+
+    def picked(operand: Value) -> Const:
+        return constant(operand).rearranged(lambda array: np.broadcast_to(array, where.shape)[where])
+
+    chain = list(m.path(value, ops.Elementwise))
+    require(not chain or all(isinstance(operand, Const) for operand in chain[-1].inputs))
+    known: dict[Value, Const] = {}
+    for op in map(m.take, reversed(chain)):
+        operands = [known.get(operand) or picked(operand) for operand in op.data_operands]
+        result = Tensor(op.type.with_shape(operands[0].type.shape), op.outputs[0].name)
+        known[op.outputs[0]] = _folded(op._rewired(operands, (result,)), m)[0]
+    return known.get(value) or picked(value)
 
 
 def _require_fits(size: int, room: int) -> None:
@@ -197,7 +231,7 @@ def _quantized(op: Op, const: Const, m: Match) -> Const:
 
 def _computed(op: Op, data: Sequence[Const], m: Match) -> Const:
     values = evaluate(op, [const.raw for const in data])
-    require(values.dtype.kind != "f" or np.isfinite(values).all(), f"{op.name} is not finite")
+    require(isinstance(op, _COPYING) or np.isfinite(values).all(), f"{op.name} is not finite")
     result = _stored_like(_largest(data), values)
     m.exact &= is_exact(op) and all(const.source is None for const in (*data, result))
     return result

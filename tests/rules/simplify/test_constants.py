@@ -135,3 +135,27 @@ def test_a_quantized_op_on_constants_folds_with_requantize():
     y = ops.Mul(tensor(1, 5, 5, 2), ops.Dequantize(blurred))
     applies(SIMPLIFY, y, leaving=[ops.Mul], requantize=True)
     declines(SIMPLIFY, y, because="quantized values would change")
+
+
+@pytest.mark.parametrize("kind", [ops.Select, ops.SelectV2])
+def test_a_branch_may_be_undefined_where_it_is_not_selected(kind):
+    distances = np.arange(6)
+    buckets = cast(ops.Mul(ops.Log(Const(distances / 2)), Const(3.0)), INT32)
+    y = with_integers(kind(Const(distances < 2), vector(tuple(distances)), buckets))
+    applies(SIMPLIFY, y, leaving=[ops.Add])
+
+
+def test_a_branch_that_is_undefined_where_it_is_selected_stays():
+    y = ops.SelectV2(Const(np.array([True, False])), randn(2), ops.Log(Const([1.0, 0.0])))
+    declines(SIMPLIFY, ops.Add(tensor(2), y), because="is not finite")
+
+
+def test_a_mask_keeps_its_infinity():
+    mask = ops.SelectV2(Const(np.tri(3, dtype=bool)), Const(0.0), Const(-np.inf))
+    applies(SIMPLIFY, ops.Softmax(ops.Add(tensor(3, 3), mask)), leaving=[ops.Add, ops.Softmax])
+
+
+def test_a_selection_of_quantized_constants_folds():
+    a, b = (Const.quantized(randn(4).values, Quantization.of(0.05), INT8) for _ in range(2))
+    y = ops.Dequantize(ops.SelectV2(Const(np.arange(4) < 2), a, b))
+    applies(SIMPLIFY, ops.Add(tensor(4), y), leaving=[ops.Add])
