@@ -5,6 +5,7 @@ of low rank, and the next op reads through it. Such a reshape is built only wher
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -77,7 +78,9 @@ def _in_any_shape(op: Op) -> list[Value]:
             return [_lowered(ops.Concatenation(parts, op.joined_axis).typed(op.type))]
         case ops.Gather():
             return [_gathered(op)]
-        case ops.Slice() | ops.StridedSlice() | ops.GatherNd():
+        case ops.GatherNd():
+            return [_gathered_by_tuples(op)]
+        case ops.Slice() | ops.StridedSlice():
             return [_selected(selection(op))]
         case ops.FullyConnected() if not op.keep_num_dims:
             return [replace(op, x=_reshaped(op.x, (op.type.shape[0], op.weights.type.shape[1]))).typed(op.type)]
@@ -187,6 +190,16 @@ def _broadcast(x: Value, shape: Shape) -> Value:
 def _gathered(op: ops.Gather) -> Value:
     require(not op.batch_dims)
     return _merged(replace(op, indices=_reshaped(op.indices, (product(op.indices.type.shape),))))[0]
+
+
+def _gathered_by_tuples(op: ops.GatherNd) -> Value:
+    with suppress(Decline):
+        return _selected(selection(op))
+    (*outer, depth), shape = op.indices.type.shape, op.x.type.shape
+    if len(shape) > PORTABLE_RANK:
+        require(0 < depth < PORTABLE_RANK)
+        shape = (*shape[:depth], product(shape[depth:]))
+    return ops.GatherNd(_reshaped(op.x, shape), _reshaped(op.indices, (product(outer), depth)))
 
 
 def _selected(picked: Selection) -> Value:

@@ -57,6 +57,8 @@ MOVES = {
     "slice": lambda: ops.Slice(high(1, 3, 4, 4, 6), vector((0, 0, 0, 0, 2)), vector((1, 3, 4, 4, 2))),
     "shrinking slice": lambda: strided_slice(high(3, 2, 2, 3, 4), [1, ALL, ALL, ALL, ALL]),
     "strides apart": lambda: strided_slice(high(2, 4, 2, 4, 2), [ALL, slice(1, 4, 2), ALL, slice(3, 0, -1), ALL]),
+    "gather by constant pairs": lambda: ops.GatherNd(tensor(3, 3, 4), Const(np.arange(48).reshape(2, 3, 2, 2, 2) % 3)),
+    "gather of blocks": lambda: ops.GatherNd(high(3, 3, 2, 2, 2), amounts((2, 0), (0, 1), (2, 2))),
     "gather": lambda: ops.Gather(high(2, 3, 4, 2, 2), vector((3, 0, 0)), -3),
     "gather by matrix": lambda: ops.Gather(tensor(2, 4, 3, 2), Const(np.int32([[3, 0], [1, 1]])), 1),
     "pads apart": lambda: ops.Pad(high(2, 3, 2, 3, 2), amounts((0, 0), (1, 0), (0, 0), (2, 1), (0, 0))),
