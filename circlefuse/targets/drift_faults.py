@@ -48,6 +48,8 @@ def _wrong_options(op: Op) -> str | None:
             return "it is 1×1, with a depth multiplier"
         case ops.LeakyRelu() if not 0 <= op.alpha <= 1:
             return "its slope is not between 0 and 1"
+        case ops.ArgMax() if not op.x.type.is_real:  # between real numbers, a tie is an accident of rounding
+            return "its input holds ids or a mask, and of equal ones it may not pick the first"
     return None
 
 

@@ -14,6 +14,7 @@ from circlefuse.targets.profile import Profile, objection
 # Costs count elements moved through memory, as the generic ones do.
 _DISPATCH = 4096
 _CLASSIC_HANDICAP = 8
+_POOLS_WITH_INDICES = ("CUSTOM:MaxPoolingWithArgmax2D", "CUSTOM:MaxUnpooling2D")
 
 
 def _composites(op: Op) -> str | None:
@@ -27,6 +28,11 @@ def _splits(op: Op) -> str | None:
     return "ML Drift may take a join of its parts for the whole" if is_split else None
 
 
+def _beyond_litert(op: Op) -> str | None:
+    """A model must load before a GPU can take its ops. Only MediaPipe's pools with indices have no builtin form."""
+    return None if op.kind in _POOLS_WITH_INDICES else objection(GENERIC.limits, op)
+
+
 def _only_on_drift(op: Op) -> str | None:
     reason = objection(CLASSIC.limits, op)
     return reason and f"on the classic delegate, {reason}"
@@ -34,7 +40,7 @@ def _only_on_drift(op: Op) -> str | None:
 
 _DRIFT_ALONE = Profile(
     "gpu",
-    (*DRIFT.limits, *CLASSIC.miscomputes, *CLASSIC.fails_on, *GENERIC.limits, _composites, _splits),
+    (*DRIFT.limits, *CLASSIC.miscomputes, *CLASSIC.fails_on, _beyond_litert, _composites, _splits),
     lambda op: _DISPATCH + GENERIC.price(op),
     avoids=Tag.FITS_KERNELS,
     wants=Tag.HALF_PRECISION | Tag.WIDENS_INT16,

@@ -118,6 +118,8 @@ def _shared_options(op: Op) -> str | None:
             return "it repeats the edge"
         case ops.Gather() if op.indices.type.rank != 1 or op.indices.type.dtype.name != "INT32":
             return "its indices are not an int32 vector"
+        case ops.OneHot() if op.axis not in (-1, op.type.rank - 1):
+            return "its new axis is not the last"
         case ops.BatchMatMul() if isinstance(op.a, Const):
             return "its first operand is constant"
     return "it adds more than two tensors" if op.kind == "ADD_N" and len(op.inputs) > 2 else None

@@ -12,6 +12,7 @@ from circlefuse.ir.build import build_graph
 from circlefuse.limits import exceeded
 from circlefuse.ops import Add, BatchMatMul, FullyConnected, Mul, SelectV2, Tanh, reshape, vector
 from circlefuse.passes.pipeline import PIPELINE
+from circlefuse.rules.expansions.operands import cast
 from circlefuse.rules.simplify.identities import remove_neutral_operand
 from circlefuse.runtimes.accelerators import GPU_IF_PRESENT
 from circlefuse.runtimes.litert import BUILTIN
@@ -26,8 +27,8 @@ from circlefuse.verify import probes
 from tests.targets.test_portability import needs_gpu
 
 
-def mask(*shape):
-    return ops.Greater(tensor(*shape), Const(0.0))
+def mask(*shape, above=0.0):
+    return ops.Greater(tensor(*shape), Const(above))
 
 
 def ids(*shape):
@@ -77,6 +78,8 @@ FAULTS = {
     "float16 table": (lambda: Tanh(ops.Gather(half(9, 4), ids(3))), "float16", "float32"),
     "int8 table": (lambda: lookup(int8(9, 4)), "not by row", "float32"),
     "dequantized weights": (lambda: FullyConnected(tensor(1, 16), int8(8, 16).decoded(), None), "DEQUANT", "float32"),
+    "first of equal ids": (lambda: ops.ArgMax(cast(mask(8, 1000, above=1.0), INT32), Const(1)), "first", "float32"),
+    "one-hot rows": (lambda: Tanh(ops.OneHot(ids(1, 4), Const(3), Const(1.0), Const(0.0), 1)), "last", "float32"),
     "uint8 weights": (lambda: FullyConnected(tensor(1, 16), randn(8, 16), randn(8)), "uint8", "uint8"),
 }
 faults = pytest.mark.parametrize("name", FAULTS)
@@ -141,6 +144,12 @@ def test_a_bias_that_is_quantized_along_its_filters_axis_is_mended():
     [mended] = optimize(source, target=GPU, verify=False).model.compute_ops()
     assert GPU.supports(mended)
     assert np.array_equal(mended.bias.raw, old.raw)
+
+
+def test_mediapipes_pools_with_indices_need_no_cure():
+    pool = Opaque((tensor(1, 4, 4, 4),), "CUSTOM:MaxPoolingWithArgmax2D", True).typed(*[TensorType((1, 2, 2, 4))] * 2)
+    unpool = Opaque((pool.result(0), pool.result(1)), "CUSTOM:MaxUnpooling2D", True).typed(TensorType((1, 4, 4, 4)))
+    assert all(map(GPU.supports, model_of(unpool).ops()))
 
 
 def test_composites_are_inlined():

@@ -35,6 +35,7 @@ EXPANSIONS: tuple[Rule, ...] = (
     reshapes.simplify_reshape,
     control_flow.unroll_loop,
     control_flow.inline_branch,
+    control_flow.select_branch,
     constants.fold_refused_constants,
     # The same op in a plainer form.
     linear.add_bias,
@@ -94,6 +95,7 @@ EXPANSIONS: tuple[Rule, ...] = (
     functions.expand_arithmetic,
     functions.expand_add_n,
     functions.arg_min_to_arg_max,
+    masks.expand_arg_extreme,
     *RETYPINGS,
     # The same op on other operands. These come last, since they could begin any chain and help few.
     operands.align_ranks,

@@ -1,10 +1,12 @@
-"""Loops and branches whose course is known, as straight code."""
+"""Loops and branches as straight code."""
 
 from collections.abc import Sequence
 
-from circlefuse.ir import Decline, Graph, Opaque, Value, constant, require
+from circlefuse import ops
+from circlefuse.ir import FLOAT32, Const, Decline, Graph, Op, Opaque, Tensor, Value, constant, require
 from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rules.common.inlining import cloned
+from circlefuse.rules.common.reshaping import in_shape
 from circlefuse.rules.expansions.specialization import specialized
 
 _MOST_OPS = 2048
@@ -32,6 +34,33 @@ def inline_branch(op: Opaque, m: Match) -> Replacement:
     results = _called(_callee(op, "then" if _is_true(op.input_tensors[:1]) else "else", m), op.input_tensors[1:])
     require(len(results) == len(op.outputs))
     return dict(zip(op.outputs, results, strict=True))
+
+
+@rule(exact=True, effects=True, when=lambda op, _: op.kind == "IF")
+def select_branch(op: Opaque, m: Match) -> Replacement:
+    """if(c: a, else: b)  ⇒  select(c, a, b)
+
+    Both branches then always run. So they must give the same fixed shapes, and hold no op that fails on some data.
+    """
+    branches = _callee(op, "then", m), _callee(op, "else", m)
+    for inner in (inner for branch in branches for inner in branch.nodes()):
+        require(not _may_fail(inner), f"its {inner.kind} may fail on data that the condition keeps from it")
+    then, otherwise = (_called(branch, op.input_tensors[1:]) for branch in branches)
+    require(len(then) == len(otherwise) == len(op.outputs) and op.input_tensors[0].type.size == 1)
+    results: dict[Tensor, Value] = {}
+    for output, a, b in zip(op.outputs, then, otherwise, strict=True):
+        require(a.type == b.type and a.type.is_static, "its branches do not give one fixed shape")
+        results[output] = ops.SelectV2(in_shape(op.input_tensors[0], (1,) * a.type.rank), a, b)
+    return results
+
+
+def _may_fail(op: Op) -> bool:
+    """Kernels check indices and sizes, and some check divisors and roots. Of an opaque op nothing is known."""
+    if isinstance(op, ops.Div | ops.Pow | ops.Rsqrt):
+        return op.type.dtype is not FLOAT32
+    parameters = set(op.input_tensors).difference(op.data_operands)
+    is_steered = not all(isinstance(value, Const) for value in parameters)
+    return is_steered or isinstance(op, Opaque | ops.Composite | ops.FloorDiv | ops.FloorMod)
 
 
 def _callee(op: Opaque, role: str, m: Match) -> Graph:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from circlefuse import ops
-from circlefuse.ir import BOOL, FLOAT32, Const, Opaque, Value, constant, integers, require
+from circlefuse.ir import BOOL, DYNAMIC, FLOAT32, INT32, Const, Opaque, Value, constant, integers, require
 from circlefuse.ir.types import along
 from circlefuse.ops.axes import normalized
 from circlefuse.rewrite import Match, rule
@@ -40,3 +40,21 @@ def one_hot_to_select(op: ops.OneHot, m: Match) -> Value:
     positions = Const(along(np.arange(depth, dtype=op.indices.type.dtype.numpy), axis, rank))
     is_hot = ops.Equal(in_shape(op.indices, (*shape[:axis], 1, *shape[axis:])), positions)
     return ops.SelectV2(is_hot, constant(op.on), constant(op.off))
+
+
+@rule(exact=True)
+def expand_arg_extreme(op: ops.ArgExtreme, m: Match) -> Value:
+    """arg_max(x), of integers or a mask  ⇒  min(n·[x < max x] + [0, 1, …, n − 1])
+
+    Of equal elements the first wins, as on the CPU. Likewise for ARG_MIN.
+    """
+    require(op.x.type.dtype in (BOOL, INT32))
+    x, rank = cast(op.x, INT32), op.x.type.rank
+    axis = normalized(integers(op.axis)[0], rank)
+    size, axes = x.type.shape[axis], ops.vector((axis,))
+    require(size != DYNAMIC)
+    extreme, falls_short = (ops.ReduceMax, ops.Less) if isinstance(op, ops.ArgMax) else (ops.ReduceMin, ops.Greater)
+    is_beaten = falls_short(x, extreme(x, axes, keep_dims=True))
+    positions = Const(along(np.arange(size, dtype=np.int32), axis, rank))
+    first = ops.ReduceMin(ops.Add(ops.Mul(cast(is_beaten, INT32), Const(size)), positions), axes)
+    return cast(first, op.type.dtype)

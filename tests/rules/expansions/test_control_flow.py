@@ -4,28 +4,33 @@ import numpy as np
 import pytest
 
 from circlefuse.api.files import load, to_bytes
-from circlefuse.ir import BOOL, INT32, Const, Model, Opaque, TensorType
+from circlefuse.ir import BOOL, FLOAT32, INT32, Const, Model, Opaque, TensorType
 from circlefuse.ir.sealed import assign
 from circlefuse.ops import (
     Add,
     Cast,
     Concatenation,
+    Div,
     FullyConnected,
     Gather,
     Less,
     Mul,
     Neg,
+    SelectV2,
     Slice,
+    Sqrt,
     Tanh,
     reshape,
     vector,
 )
 from circlefuse.rewrite import Legalize, Match, rule
+from circlefuse.rules.expansions.control_flow import inline_branch
+from circlefuse.rules.expansions.operands import cast
 from circlefuse.targets import without_ops
 from circlefuse.targets.portable import GENERIC
 from circlefuse.testing import applies, declines, randn, tensor
 from tests.edit.support import graph_of, opaque
-from tests.rules.expansions.support import EXPAND
+from tests.rules.expansions.support import EXPAND, run
 
 STRAIGHT = GENERIC.refusing(without_ops("WHILE", "IF"))
 
@@ -110,10 +115,10 @@ def test_a_loop_with_an_effect_stays():
     declines(EXPAND, source, because="RANDOM_UNIFORM may have an effect", target=STRAIGHT)
 
 
-def branching(condition, x):
+def branching(condition, x, then=Tanh):
     y = opaque("IF", [condition, x], x.type, options="IfOptions", then_subgraph_index=1, else_subgraph_index=2)
     a, b = tensor(4), tensor(4)
-    return y, [graph_of([a], [Tanh(a)]), graph_of([b], [Neg(b)])]
+    return y, [graph_of([a], [then(a)]), graph_of([b], [Neg(b)])]
 
 
 @pytest.mark.parametrize(("condition", "taken"), [(True, Tanh), (False, Neg)])
@@ -127,7 +132,31 @@ def test_subgraphs_stay_for_another_caller():
     x, flag = tensor(4), tensor(1, dtype=BOOL)
     known, branches = branching(Const(np.array([True])), x)
     source = model(graph_of([x, flag], [known, branching(flag, x)[0]]), *branches)
-    assert len(applies(EXPAND, source, target=STRAIGHT).graphs) == 3
+    assert len(applies(Legalize("expand", [inline_branch]), source, target=STRAIGHT).graphs) == 3
+
+
+def on_first_element(then):
+    x = tensor(4)
+    y, branches = branching(Less(Const(0.0), Slice(x, vector((0,)), vector((1,)))), x, then)
+    return model(graph_of([x], [y]), *branches)
+
+
+def test_a_branch_on_data_becomes_a_selection_that_drops_the_other_sides_nan():
+    result = applies(EXPAND, on_first_element(Sqrt), leaving=[Slice, Less, Sqrt, Neg, SelectV2], target=STRAIGHT)
+    assert run(result, np.float32([4, 9, 0, 1])).tolist() == [2, 3, 0, 1]
+    assert run(result, np.float32([-4, -9, 0, 1])).tolist() == [4, 9, 0, -1]
+
+
+@pytest.mark.parametrize(
+    ("then", "reason"),
+    [
+        (lambda x: Gather(randn(4), cast(x, INT32)), "GATHER may fail"),
+        (lambda x: cast(Div(vector((8,)), cast(x, INT32)), FLOAT32), "DIV may fail"),
+        (lambda x: Concatenation((x, x)), "one fixed shape"),
+    ],
+)
+def test_a_branch_that_cannot_always_run_stays(then, reason):
+    declines(EXPAND, on_first_element(then), because=reason, target=STRAIGHT)
 
 
 def test_a_rule_may_take_over_an_op_with_its_variable():

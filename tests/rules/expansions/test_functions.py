@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from circlefuse.ir import INT8, Const, Opaque, Quantization, TensorType
+from circlefuse.ir import BOOL, INT8, INT32, Const, Opaque, Quantization, TensorType
 from circlefuse.ops import (
     Abs,
     Add,
@@ -131,3 +131,8 @@ def test_arg_min():
     y = ArgMin(tensor(16, 8), Const(1))
     expands(y, [Neg, ArgMax])
     expands(y, [Dequantize, Neg, ArgMax], encoding="int8")
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [(ArgMax, BOOL), (ArgMax, INT32), (ArgMin, INT32)])
+def test_the_first_of_equal_integers_is_found_without_the_op(kind, dtype):
+    expands(kind(tensor(4, 30, 3, dtype=dtype), Const(-2)))
