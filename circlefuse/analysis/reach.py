@@ -1,6 +1,6 @@
 """Which tensors flow into some kind of op, however far on: also through subgraphs and variables."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from circlefuse.ir import Const, Graph, Model, Op, Tensor, Value
@@ -33,19 +33,21 @@ class Reach:
         while True:
             for graph in reversed(model.graphs):
                 self.update(graph, graph.nodes())
-            crossings = _Crossings.of(model, self)
+            crossings = _Crossings.of(model, self) if self._marked_by else _Crossings()
             if crossings == self._crossings:
                 break
             self._crossings = crossings
 
-    def holds(self, tensors: Iterable[Tensor]) -> bool:
+    def holds(self, tensors: Collection[Tensor]) -> bool:
         """Whether any of them reaches the hazard."""
-        return any(tensor in self._readers or tensor in self._crossings.results for tensor in tensors)
+        return not (self._readers.keys().isdisjoint(tensors) and self._crossings.results.isdisjoint(tensors))
 
-    def update(self, graph: Graph, ops: Sequence[Op]) -> None:
-        """Learn that these ops, given in execution order, have come or gone."""
-        # Those that came go first, or all that lies upstream would be cleared only to be marked again.
-        pending = sorted(ops, key=graph.__contains__)
+    def update(self, graph: Graph, come: Sequence[Op], gone: Sequence[Op] = ()) -> None:
+        """Learn that some ops, given in execution order, have come, and others gone."""
+        if not self._marked_by:  # as in most models, there is no such place yet
+            come, gone = [op for op in come if self._hazard.operands(op, graph)], ()
+        # Those that came are taken first, or all that lies upstream would be cleared only to be marked again.
+        pending = [*gone, *come]
         while pending:
             op = pending.pop()
             before = self._marked_by.pop(op, set())

@@ -16,7 +16,7 @@ from circlefuse.formats.options import typed_op
 from circlefuse.formats.origin_tables import adopt_origins
 from circlefuse.formats.packing import unpacked
 from circlefuse.formats.tail import read_tail
-from circlefuse.formats.tensors import COMPANION_FIELDS, details_of, doubt_scalars, read_tensor
+from circlefuse.formats.tensors import doubt_scalars, find_spare_tensors, link_companions, read_tensor
 from circlefuse.formats.wire import Numbered, Outside, Union
 from circlefuse.ir import (
     FLOAT32,
@@ -50,6 +50,7 @@ _is_variable = attrgetter("is_variable")
 _DEEPEST_COMPOSITE = 16  # deeper ones stay opaque
 _DECODERS = ("DEQUANTIZE", "DENSIFY")
 _KNOWN_CUSTOM_OPS = (Erf.kind, FlexErf.kind)
+_PLAIN_FIELDS = frozenset(["inputs", "builtin_options", "debug_metadata_index"])
 _COMPILED_OPS = ("CUSTOM:DISPATCH_OP", "CUSTOM:ethos-u", "CUSTOM:edgetpu-custom-op")
 
 
@@ -96,7 +97,7 @@ class _Reader:
         signatures = list(map(self._read_signature, wire.pop("signature_defs", ())))
         for graph in graphs:
             self._reasons_to_copy += [f"it is not in execution order: {fault}" for fault in order_faults(graph)][:1]
-            _find_spare_tensors(graph)
+            find_spare_tensors(graph)
         wire["source_codes"] = [(code.kind, code.version) for code in self._codes.values()]
         wire["unused_buffers"] = [blob for blob in self._blobs.values() if blob not in self._used_blobs]
         tail = read_tail(source.blob.memory, self._decoder.extent)
@@ -172,7 +173,7 @@ class _Reader:
         undefined = set()
         for i, tensor in tensors.items():
             if tensor._wire and "quantization" in tensor._wire:
-                _link_companions(tensor, tensors)
+                link_companions(tensor, tensors)
             if not isinstance(tensor, Const):
                 if i not in computed:
                     undefined.add(tensor)
@@ -241,8 +242,7 @@ class _Reader:
         self._require_rank(outputs)  # as inferred
         if isinstance(op, Linear) and op.is_hybrid and isinstance(op.weights, Const):
             assign(op.weights, is_packed=op.weights.is_packed or op.weights.type.dtype is UINT8)  # signed, in old files
-        assign(op, _wire=wire, version=version)
-        assign(op, origin=Origin((SourceOp.of(kind, outputs, subgraph, position),)))
+        assign(op, _wire=wire, version=version, origin=Origin((SourceOp.of(kind, outputs, subgraph, position),)))
         return op
 
     def _link(self, wire: Wire, tensors: Numbered[Tensor]) -> None:
@@ -268,9 +268,6 @@ class _Reader:
         return Signature(wire.pop("signature_key", ""), index, inputs, outputs, wire)
 
 
-_PLAIN_FIELDS = frozenset(["inputs", "builtin_options", "debug_metadata_index"])
-
-
 def _decodes(inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> bool:
     return len(inputs) == len(outputs) == 1 and isinstance(inputs[0], Const)
 
@@ -283,22 +280,3 @@ def _decoder(kind: str, stored: Tensor | None, output: Tensor) -> tuple[Op, tupl
     op = Decode(stored)
     assign(op, kind=kind)
     return op, (decoded,)
-
-
-def _link_companions(tensor: Tensor, tensors: Numbered[Tensor]) -> None:
-    details = details_of(tensor._wire or {})
-    if details is not None and details.table in ("BlockwiseQuantization", "MultiAxisQuantization"):
-        indices = {name: (details.fields or {}).get(name, 0) for name in COMPANION_FIELDS}
-        tensor._companions = {name: tensors[i] for name, i in indices.items() if i >= 0}
-
-
-def _find_spare_tensors(graph: Graph) -> None:
-    used = graph.tensors()
-    used.update(graph.inputs, graph.exposed)
-    for op in graph.nodes():
-        if op._wire and "intermediates" in op._wire:
-            used.update(op._wire["intermediates"])
-    for tensor in graph._declared:
-        if tensor._companions:
-            used.update(tensor._companions.values())
-    graph._spare = set(graph._declared) - used

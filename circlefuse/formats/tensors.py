@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from circlefuse.errors import ModelError
-from circlefuse.formats.wire import Union
-from circlefuse.ir import DYNAMIC, Blob, Const, DType, Quantization, Shape, Tensor, TensorType, Wire
+from circlefuse.formats.wire import Numbered, Union
+from circlefuse.ir import DYNAMIC, Blob, Const, DType, Graph, Quantization, Shape, Tensor, TensorType, Wire
 from circlefuse.ir.sealed import assign
 
-COMPANION_FIELDS = ("scales", "zero_points")
+_COMPANION_FIELDS = ("scales", "zero_points")
 """Fields of blockwise and multi-axis quantization that hold tensor indices."""
 
 
@@ -23,7 +23,8 @@ def read_tensor(wire: Wire, blob: Blob | None, is_computed: bool) -> Tensor:
         type = _with_quantization(type, quantization)
     if not is_const:
         tensor = Tensor(type, name, wire, blob)
-        assign(tensor, is_variable=is_variable)
+        if is_variable:
+            assign(tensor, is_variable=True)
         return tensor
     const = Const.in_blob(type, blob, name, wire)
     if "sparsity" in wire or wire.get("compression_type") or (quantization and details_of(wire)):
@@ -84,3 +85,24 @@ def doubt_scalars(inputs: Iterable[Tensor], tensors: Iterable[Tensor]) -> None:
     if shapeless and any((tensor._wire or {}).get("has_rank") for tensor in tensors):
         for tensor in shapeless:
             assign(tensor, type=tensor.type._unranked())
+
+
+def link_companions(tensor: Tensor, tensors: Numbered[Tensor]) -> None:
+    """Find the tensors that hold the scales of a blockwise one."""
+    details = details_of(tensor._wire or {})
+    if details is not None and details.table in ("BlockwiseQuantization", "MultiAxisQuantization"):
+        indices = {name: (details.fields or {}).get(name, 0) for name in _COMPANION_FIELDS}
+        tensor._companions = {name: tensors[i] for name, i in indices.items() if i >= 0}
+
+
+def find_spare_tensors(graph: Graph) -> None:
+    """Note those that the file declares and nothing uses."""
+    used = graph.tensors()
+    used.update(graph.inputs, graph.exposed)
+    for op in graph.nodes():
+        if op._wire and "intermediates" in op._wire:
+            used.update(op._wire["intermediates"])
+    for tensor in graph._declared:
+        if tensor._companions:
+            used.update(tensor._companions.values())
+    graph._spare = set(graph._declared) - used

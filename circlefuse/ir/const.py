@@ -24,16 +24,14 @@ class Const(Tensor):
     with the right quantization parameters. Python integers become int32.
     """
 
-    __slots__ = ("_exact", "_unpack", "is_literal", "is_packed", "source")
-
-    source: "Const | None"
+    source: "Const | None" = None
     """The narrower constant that a DEQUANTIZE or DENSIFY turns into this one."""
-    is_literal: bool
-    is_packed: bool
+    is_literal: bool = False
+    is_packed: bool = False
     """Sparse or blockwise: the bytes are not one number per element."""
-    _exact: "tuple[Array | Const, Array | None] | None"
+    _exact: "tuple[Array | Const, Array | None] | None" = None
     """The numbers before rounding, as a base and a factor, so that a chain of folds rounds once."""
-    _unpack: "Callable[[Const], Const] | None"
+    _unpack: "Callable[[Const], Const] | None" = None
     """Given by the reader, since how weights are packed is the file format's business."""
 
     def __init__(self, values: npt.ArrayLike) -> None:
@@ -43,15 +41,12 @@ class Const(Tensor):
         else:
             stored = exact.astype(np.int32) if exact.dtype.kind == "i" and not hasattr(values, "dtype") else exact
         super().__init__(TensorType._plain(stored.shape, DType.of(stored.dtype)), blob=Blob(stored.tobytes()))
-        assign(self, source=None, _unpack=None, is_packed=False, is_literal=True)
-        self._exact = (exact, None) if exact.dtype.char == "d" else None
+        assign(self, is_literal=True, _exact=(exact, None) if exact.dtype.char == "d" else None)
 
     @classmethod
     def in_blob(cls, type: TensorType, blob: Blob | None, name: str = "", wire: Wire | None = None) -> "Const":
         const = cls.__new__(cls)
         Tensor.__init__(const, type, name, wire, blob)
-        assign(const, source=None, _exact=None, _unpack=None)
-        assign(const, is_literal=False, is_packed=False)
         return const
 
     @classmethod

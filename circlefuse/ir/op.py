@@ -69,6 +69,8 @@ class Op(Value, Sealed):
     _is_cleared: bool = False
     """The engine has found that rules may see this op, and need not look again."""
     _types: tuple[TensorType, ...] | None = None
+    _required_version: int | None = None
+    """Remembered, since every back end and the writer ask for it."""
 
     @_Remembered
     def inputs(self) -> tuple[Value | None, ...]:

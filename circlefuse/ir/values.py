@@ -23,26 +23,23 @@ class Value:
 class Tensor(Value, Sealed):
     """An edge of the graph. Names, quantization and signature entries belong to it."""
 
-    __slots__ = ("_blob", "_companions", "_original", "_wire", "is_variable", "name", "type")
+    __slots__ = ("__dict__", "_blob", "_wire", "name", "type")  # the rest nearly always keep their defaults
 
     type: TensorType
     name: str
-    is_variable: bool
+    is_variable: bool = False
     _wire: Wire | None
     _blob: Blob | None
-    _original: "Tensor | None"
+    _original: "Tensor | None" = None
     """The source's tensor with the same values, if this one has taken its place under another name or type."""
-    _companions: "dict[str, Tensor] | None"
+    _companions: "dict[str, Tensor] | None" = None
     """Blockwise quantization keeps its scales in tensors that no op lists."""
 
     def __init__(self, type: TensorType, name: str = "", wire: Wire | None = None, blob: Blob | None = None) -> None:
         initialize(self, "type", type)
         initialize(self, "name", name)
-        initialize(self, "is_variable", False)
         initialize(self, "_wire", wire)
         initialize(self, "_blob", blob)
-        initialize(self, "_original", None)
-        initialize(self, "_companions", None)
 
     def _retyped(self, type: TensorType) -> "Tensor":
         """A tensor to take this one's place, of which more is known."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 
 from circlefuse import ops
 from circlefuse.ir import BOOL, FLOAT32, INT8, INT16, INT32, INT64, UINT8, Const, Op, Opaque, TensorType, Value
+from circlefuse.ir.sealed import initialize
 from circlefuse.ops.releases import NEWEST, OLDEST, RELEASES, Release
 
 # The version that an element type needs. A trailing "q" marks one that applies only when quantized.
@@ -72,22 +73,30 @@ _ABOVE_RANK_4 = {
     "MAXIMUM": 3, "MINIMUM": 3,
 }  # fmt: skip
 
+_SELECTIONS = ops.Select, ops.SelectV2
 _PLAIN_TYPES = (BOOL, FLOAT32, INT8, UINT8, INT16, INT32, INT64)
 
 
 def required_version(op: Op) -> int:
     """The lowest version whose kernel has all that this op uses."""
+    if op._required_version is None:
+        initialize(op, "_required_version", version := _required_version(op))
+        return version
+    return op._required_version
+
+
+def _required_version(op: Op) -> int:
     if isinstance(op, ops.Linear):
         for version, applies in _LINEAR[op.kind](op):
             if applies:
                 return version
         return 1
-    operands = (op.a,) if isinstance(op, ops.Select | ops.SelectV2) else op.data_operands
+    operands = (op.a,) if isinstance(op, _SELECTIONS) else op.data_operands
     if not operands:
         return 1
-    data = operands[0]
-    types = [data.type, op.type] if isinstance(op, ops.Conversion) else [data.type]
-    return max(*(_by_type(op.kind, type) for type in types), _by_rank(op, data.type), _by_options(op, data.type))
+    type = operands[0].type
+    of_result = _by_type(op.kind, op.type) if isinstance(op, ops.Conversion) else 1
+    return max(_by_type(op.kind, type), of_result, _by_rank(op, type), _by_options(op, type))
 
 
 def first_runtime(kind: str, version: int) -> Release:
@@ -131,8 +140,8 @@ def _unversioned(op: Op) -> Release:
 
 
 def _by_type(kind: str, type: TensorType) -> int:
-    versions = _BY_TYPE.get(kind, {})
-    return (type.quant and versions.get(f"{type.dtype}q")) or versions.get(f"{type.dtype}", 1)
+    versions, name = _BY_TYPE.get(kind, {}), type.dtype.name.lower()
+    return (type.quant and versions.get(f"{name}q")) or versions.get(name, 1)
 
 
 def _by_rank(op: Op, type: TensorType) -> int:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import ClassVar
 
 from circlefuse.ir import Decode, Graph, Op, require
-from circlefuse.rewrite.gain import is_supported, require_gain, require_joint_gain
+from circlefuse.rewrite.gain import require_gain, require_joint_gain
 from circlefuse.rewrite.patch import Patch
 from circlefuse.rewrite.rewriter import Rewriter
 from circlefuse.rewrite.rule import Census, Rule
@@ -46,7 +46,7 @@ class Greedy(Pass):
 
     def run(self, graph: Graph, rewriter: Rewriter) -> None:
         by_root = self._rules_by_root(rewriter.census(graph))
-        pending = self._stacked(graph.nodes() if any(by_root.values()) else [])
+        pending = self._stacked([op for op in graph.nodes() if by_root[type(op)]])
         while pending:
             op, _ = pending.popitem()
             if (rules := by_root[type(op)]) and (patch := rewriter.apply(rules, op, graph, judge=require_gain)):
@@ -80,7 +80,7 @@ class Legalize(Pass):
         for op in reversed(graph.nodes()):
             if not by_root[type(op)]:
                 continue
-            if not is_supported(op, rewriter.target):
+            if not rewriter._is_supported(op):
                 _ = search.legalize(op) or replace(search, forced=True).legalize(op)
             elif self.unwanted(op) and names.isdisjoint(op.origin.rules()):
                 search.legalize(op)
@@ -134,7 +134,7 @@ class _Search:
             for new in patch.new:
                 if (new := _latest(new, chain)) not in self.graph:
                     continue
-                if is_supported(new, target):
+                if rewriter._is_supported(new):
                     chain += replace(deeper, forced=False).avoid_fallback(new)
                 else:
                     steps = deeper.legalize(new)

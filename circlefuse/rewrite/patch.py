@@ -1,12 +1,13 @@
 """A patch is a complete edit, worked out before the graph changes."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from circlefuse.ir import INT32, DType, Graph, Op, Opaque, Origin, Tensor
+from circlefuse.ir import INT32, Const, DType, Graph, Op, Opaque, Origin, Tensor, Value
 from circlefuse.ir.graph import Position
 from circlefuse.ir.sealed import assign
-from circlefuse.ops.versions import required_version
+from circlefuse.ops import Linear
+from circlefuse.ops.versions import required_version, stored_version
 from circlefuse.rewrite.match import is_rewritable
 from circlefuse.rewrite.rule import Tag
 
@@ -28,6 +29,8 @@ class Patch:
     eliminated: list[Origin]
     """The origins of the old ops that no new op carries on."""
     exact: bool
+    only_reweights: bool = False
+    """All that it puts in is a layer that it takes out, with other numbers in its weights and bias."""
     tags: Tag = Tag.NONE
     """Those of its rule."""
     forced: bool = False
@@ -41,8 +44,22 @@ class Patch:
     refinement: "Patch | None" = None
     """Follows it, and gives the tensors after it the shapes that it has made known."""
 
+    @property
+    def leaving(self) -> list[Op]:
+        """The ops that it takes out, old or to be rewired."""
+        return [*self.old, *self.rewired]
+
+    @property
+    def entering(self) -> list[Op]:
+        """The ops that it puts in, new or rewired."""
+        return [*self.new, *self.rewired.values()]
+
+    def touched(self) -> Collection[Tensor]:
+        """What the old ops and those that it puts in read or write."""
+        return {tensor: None for op in (*self.old, *self.entering) for tensor in op.input_tensors + op.outputs}
+
     def apply(self, graph: Graph) -> None:
-        graph._replace([*self.old, *self.rewired], self.placed(graph))
+        graph._replace(self.leaving, self.placed(graph))
         if self.refinement is not None:
             self.refinement.apply(graph)
 
@@ -57,24 +74,25 @@ class Patch:
         return op if self.refinement is None else self.refinement.successor(op)
 
     def placed(self, graph: Graph) -> dict[Op, Position]:
-        """Every op that the patch puts in, new or rewired, with its position."""
+        """The entering ops, each with its position."""
         if not self.rewired:
             return self.new
         return self.new | {after: graph.position(before) for before, after in self.rewired.items()}
 
 
-def settle_wires(new: Iterable[Op], replaced: Iterable[Op]) -> None:
+def settle_wires(new: Collection[Op], replaced: Iterable[Op]) -> None:
     """New ops keep the versions of those that they replace, unless their element types or ranks need another.
 
     They keep a file's options only where nothing else has them.
     """
-    by_kind: dict[str, dict[Hashable, int]] = {}
+    by_kind: dict[str, dict[Hashable, int]] = {op.kind: {} for op in new}
     for op in replaced:
-        versions, traits = by_kind.setdefault(op.kind, {}), _versioned_traits(op)
-        versions[traits] = max(op.version, versions.get(traits, 0))
+        if (versions := by_kind.get(op.kind)) is not None:
+            traits = _versioned_traits(op)
+            versions[traits] = max(op.version, versions.get(traits, 0))
     for op in new:
-        if op.kind in by_kind:
-            inherited = by_kind[op.kind].get(_versioned_traits(op))
+        if versions := by_kind[op.kind]:
+            inherited = versions.get(_versioned_traits(op))
             assign(op, version=required_version(op) if inherited is None else max(op.version, inherited))
         if not (isinstance(op, Opaque) or op.kind.startswith("CUSTOM:")) and is_rewritable(op):
             op._wire = None  # its options are in its record, or follow from its shapes
@@ -82,5 +100,22 @@ def settle_wires(new: Iterable[Op], replaced: Iterable[Op]) -> None:
 
 def _versioned_traits(op: Op) -> tuple[frozenset[DType], bool]:
     """Its element types without int32, which a bias or a shape may bring along, and whether a rank is above 4."""
-    types = [tensor.type for tensor in op.input_tensors]
-    return frozenset(type.dtype for type in types) - {INT32}, any(type.rank > 4 for type in types)
+    dtypes, is_high = set(), False
+    for tensor in op.input_tensors:
+        dtypes.add(tensor.type.dtype)
+        is_high |= tensor.type.rank > 4
+    return frozenset(dtypes - {INT32}), is_high
+
+
+def is_reweighted(new: Op, old: Op) -> bool:
+    """Whether two layers differ only in the numbers of their constants, which no back end chooses a kernel by."""
+    if not isinstance(new, Linear) or type(new) is not type(old):
+        return False
+    is_same_form = (new.options, new.types, stored_version(new)) == (old.options, old.types, stored_version(old))
+    return is_same_form and all(map(_is_stored_alike, new.inputs, old.inputs))
+
+
+def _is_stored_alike(a: Value | None, b: Value | None) -> bool:
+    if a is b or not (isinstance(a, Const) and isinstance(b, Const)):
+        return a is b
+    return a.type.is_real and (a.type, a.source, a.is_packed) == (b.type, b.source, b.is_packed)

@@ -10,7 +10,7 @@ from circlefuse.ir.types import may_be_equal
 from circlefuse.ops import Movement, reshape
 from circlefuse.rewrite.match import Match, is_rewritable
 from circlefuse.rewrite.origins import Credits
-from circlefuse.rewrite.patch import Patch, settle_wires
+from circlefuse.rewrite.patch import Patch, is_reweighted, settle_wires
 from circlefuse.rewrite.storage import store_literals
 
 
@@ -40,7 +40,7 @@ class _Patcher:
             self._redirect(tensor, results[tensor])
         old = self._dying(results.values())
         self._require_absorbed(old)
-        settle_wires(self._new, [*self._matched, *old])
+        settle_wires(self._new, {*self._matched, *old})
         root, exact = self._match.root, self._match.exact
         credits = Credits(self._new, self._matched, old, is_region=len(self._results) > 1)
         eliminated = credits.assign(rule, step, root)
@@ -48,9 +48,11 @@ class _Patcher:
             self._new = {op._renamed(renames): position for op, position in self._new.items()}
             self._renames = {old: renames.get(new, new) for old, new in self._renames.items()} | renames
             results = {old: renames.get(new, new) for old, new in results.items()}
-        return Patch(
-            rule, subgraph, root, self._matched, list(old), self._new, results, self._rewired(old), eliminated, exact
-        )
+        rewired = self._rewired(old)
+        patch = Patch(rule, subgraph, root, self._matched, list(old), self._new, results, rewired, eliminated, exact)
+        if len(self._new) == 1 and not rewired:
+            patch.only_reweights = any(op in old and is_reweighted(new, op) for new, op in credits.predecessors.items())
+        return patch
 
     def _needed_results(self) -> Mapping[Tensor, Value]:
         """Of several results, those read only by ops that go too are not built."""
@@ -70,9 +72,8 @@ class _Patcher:
             require(want.quant == got.quant, f"{tensor.name} is quantized differently from its source")
         if not is_free and tensor in self._graph.exposed and not self._can_rename(value):
             require(want.ranked or got.ranked)
-            value = reshape(
-                value, (want if want.ranked else got).shape
-            )  # two outputs, or an input and an output, stay distinct
+            # Two outputs, or an input and an output, stay distinct.
+            value = reshape(value, (want if want.ranked else got).shape)
             result, is_free = as_result(value), True
         if is_free and result is not None:
             self._placer.claims[result] = tensor

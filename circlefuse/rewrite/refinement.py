@@ -12,7 +12,9 @@ def refinement_after(patch: Patch, graph: Graph) -> Patch | None:
 
     The source shares its tensors with the graph, so a tensor is replaced and never changed. Outputs keep their types.
     """
-    vague = [op for op in (*patch.new, *patch.rewired.values()) if not all(t.type.is_static for t in op.outputs)]
+    vague = [op for op in patch.entering for tensor in op.outputs if not tensor.type.is_static]
+    if not vague:
+        return None
     pending = {graph.position(op): op for op in vague}
     order = sorted(pending)
     refined: dict[Tensor, Tensor] = {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import TypeAlias
 
 from circlefuse.errors import CirclefuseError, RuleError
@@ -10,7 +11,7 @@ from circlefuse.ir.graph import Position
 from circlefuse.ops import Activation, Clamp, activation_of
 from circlefuse.ops.effects import calls_subgraph
 from circlefuse.rewrite.activations import with_activation, without_activation
-from circlefuse.rewrite.gain import require_supported
+from circlefuse.rewrite.gain import is_supported, require_supported
 from circlefuse.rewrite.gates import Gate
 from circlefuse.rewrite.journal import Declined, Journal
 from circlefuse.rewrite.match import Match, has_replaceable_effect, is_rewritable
@@ -48,6 +49,8 @@ class Rewriter:
     ) -> None:
         self.model = model
         self.target = target
+        self._is_supported = cache(partial(is_supported, target=target))
+        """Remembered, since each turn of a legalization asks it of every op."""
         self._journal = journal
         self._gates = gates
         self._on_kept = on_kept
@@ -170,8 +173,8 @@ class Rewriter:
 
     def _change(self, graph: Graph, patch: Patch) -> None:
         if self._open_trials:
-            self._undo.append((patch, {op: graph.position(op) for op in (*patch.old, *patch.rewired)}))
-        graph._replace([*patch.old, *patch.rewired], patch.placed(graph))
+            self._undo.append((patch, {op: graph.position(op) for op in patch.leaving}))
+        graph._replace(patch.leaving, patch.placed(graph))
         for gate in self._gates:
             gate.commit(patch)
 
@@ -179,7 +182,7 @@ class Rewriter:
         step = None
         while step is not patch:  # its refinement comes off first
             step, positions = self._undo.pop()
-            self.model.graphs[step.subgraph]._replace([*step.new, *step.rewired.values()], positions)
+            self.model.graphs[step.subgraph]._replace(step.entering, positions)
             for gate in self._gates:
                 gate.revert(step)
 

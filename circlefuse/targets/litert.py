@@ -54,7 +54,7 @@ def builtin_kinds(op: Op) -> str | None:
 
 def conv_bias(op: Op) -> str | None:
     """A new convolution is given one when it is placed."""
-    is_bare = isinstance(op, ops.Conv2D | ops.DepthwiseConv2D) and op.bias is None
+    is_bare = isinstance(op, ops.Convolution) and op.bias is None
     return "it has no bias" if is_bare and op.outputs else None
 
 

@@ -15,7 +15,7 @@ def test_a_tensor_is_clear_once_its_last_way_to_the_hazard_is_gone():
 
     def swap(old, new):
         graph._replace([old], {new: graph.position(old)})
-        reach.update(graph, [old, new])
+        reach.update(graph, [new], [old])
         return reach.holds(graph.inputs)
 
     _, floor, ceil = graph.nodes()

@@ -273,3 +273,17 @@ def test_the_report_names_new_kinds_and_a_later_runtime(declared, tmp_path, cli)
     plain = cli(*command, "--no-new-ops").stdout
     assert "GELU" not in plain
     assert "rises" not in plain
+
+
+@pytest.mark.parametrize(
+    ("layer", "only_reweights"),
+    [
+        (dense, True),
+        (lambda x: FullyConnected(x, randn(8, 4)), False),
+        (lambda x: FullyConnected(x, Const.float16(randn(8, 4).values), randn(8)), False),
+    ],
+    ids=["the same form", "a new bias", "a new DEQUANTIZE"],
+)
+def test_only_a_fold_that_keeps_the_form_of_its_layer_is_spared_the_gates(layer, only_reweights):
+    (patch,) = optimize(model_of(Mul(layer(tensor(1, 4)), randn(8)))).journal.patches
+    assert patch.only_reweights == only_reweights

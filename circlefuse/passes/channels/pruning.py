@@ -32,7 +32,6 @@ def remove_dead_channels(layer: ops.Linear, m: Match, *, group: Group | None = N
     A constant channel goes into the bias of its readers. Layers keep a multiple of 8 channels.
     """
     group = group or Group(layer, m.graph)
-    require(not all(map(_is_dense_and_unbounded, group.ops)))
     kept: dict[Value, Array] = {tensor: np.full(channels_of(tensor), tensor in group.fixed) for tensor in group.tensors}
     _spread(kept, group)
     require(_drops_any(kept))
@@ -64,8 +63,10 @@ class DeadChannels(Pass):
 
     def run(self, graph: Graph, rewriter: Rewriter) -> None:
         seen: set[Tensor] = set()
-        for op in reversed(graph.nodes()):
-            if op in graph and is_layer(op) and op.outputs[0] not in seen:
+        layers = list(filter(is_layer, reversed(graph.nodes())))
+        dense = set(filter(_is_dense_and_unbounded, layers))
+        for op in layers:
+            if op in graph and op.outputs[0] not in seen and not dense.issuperset([op, *graph.succs(op)]):
                 group = Group(op, graph)
                 seen |= group.tensors
                 rewriter.apply(self.rules, op, graph, judge=require_gain, group=group)
@@ -74,10 +75,10 @@ class DeadChannels(Pass):
 DEAD_CHANNELS = DeadChannels("dead channels", (remove_dead_channels,))
 
 
-def _is_dense_and_unbounded(op: Op) -> bool:
+def _is_dense_and_unbounded(op: ops.Linear) -> bool:
     """Between such layers every channel varies and is read, which spares the analysis."""
     is_unbounded = op.type.quant is None and ops.activation_of(op) is ops.Activation.NONE
-    return is_unbounded and isinstance(op, ops.Linear) and bool(constant(op.weights).raw.all())
+    return is_unbounded and np.count_nonzero(constant(op.weights).raw) == op.weights.type.size
 
 
 def _bounding(x: Value, m: Match) -> list[Op]:

@@ -18,7 +18,4 @@ def require_sound_quantization(patch: Patch) -> None:
         for result in op.outputs:
             if result.type.dtype in QUANTIZED_TYPES and result.type.quant is None:
                 operands = [tensor for tensor in op.input_tensors if tensor.type.dtype is op.type.dtype]
-                require(
-                    not any(t.type.quant for t in operands),
-                    _NO_RANGE,
-                )
+                require(not any(t.type.quant for t in operands), _NO_RANGE)

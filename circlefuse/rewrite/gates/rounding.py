@@ -1,5 +1,7 @@
 """Patches whose rounding would not stay small."""
 
+from collections.abc import Iterable, Sequence
+
 import numpy as np
 
 from circlefuse.analysis.hazards import BARE_POLE, EXACT_POINT, LARGEST_NARROW_SHIFT, MAGNIFIER, STEP, TIE
@@ -12,6 +14,8 @@ from circlefuse.rewrite.patch import Patch
 from circlefuse.rewrite.rule import Tag
 
 REQUANTIZE = "--requantize"
+
+_LAYERS = Linear, BatchMatMul
 
 
 class RoundingGate(Gate):
@@ -35,17 +39,19 @@ class RoundingGate(Gate):
             require(
                 not _meets_large_shift(patch, rounded), "so large a shift would magnify the new constants' rounding"
             )
-        is_quantized = Tag.REQUANTIZES in patch.tags or any(map(_touches_quantized, patch.matched))
+        is_quantized = Tag.REQUANTIZES in patch.tags or _touch_quantized(patch.matched)
         patch.requantizes = is_quantized or self._feeds(patch, STEP)
         require(self._requantize or not patch.requantizes, "quantized values would change", REQUANTIZE)
 
     def commit(self, patch: Patch) -> None:
-        changed = [*patch.old, *patch.rewired, *patch.new, *patch.rewired.values()]
-        for reach in self._reaches.values():
-            reach.update(self.model.graphs[patch.subgraph], changed)
+        self._update(patch.subgraph, patch.entering, patch.leaving)
 
     def revert(self, patch: Patch) -> None:
-        self.commit(patch)
+        self._update(patch.subgraph, patch.leaving, patch.entering)
+
+    def _update(self, subgraph: int, come: Sequence[Op], gone: Sequence[Op]) -> None:
+        for reach in self._reaches.values():
+            reach.update(self.model.graphs[subgraph], come, gone)
 
     def _feeds(self, patch: Patch, hazard: Hazard) -> bool:
         if hazard not in self._reaches:
@@ -53,20 +59,21 @@ class RoundingGate(Gate):
         return self._reaches[hazard].holds(patch.results)
 
 
-def _touches_quantized(op: Op) -> bool:
-    return any(tensor.type.quant and not isinstance(tensor, Const) for tensor in (*op.input_tensors, *op.outputs))
+def _touch_quantized(ops: Iterable[Op]) -> bool:
+    quantized = [tensor for op in ops for tensor in op.input_tensors + op.outputs if tensor.type.quant]
+    return not all(isinstance(tensor, Const) for tensor in quantized)
 
 
 def _new_constants(patch: Patch) -> list[Const]:
     """Those of float results and of the ops that write them. Quantized ones are `--requantize`'s concern."""
     known = {tensor for op in patch.matched for tensor in op.input_tensors}
-    read = [tensor for op in patch.new if not _touches_quantized(op) for tensor in op.input_tensors]
+    read = [tensor for op in patch.new if not _touch_quantized([op]) for tensor in op.input_tensors]
     return [t for t in (*read, *patch.results.values()) if isinstance(t, Const) and t.type.is_real and t not in known]
 
 
 def _regroups(patch: Patch, constants: list[Const]) -> bool:
     """Whether it merges the constants of several ops, so that a result of exactly zero may no longer be one."""
-    arithmetic = sum(isinstance(op, Arithmetic | Linear | BatchMatMul) for op in patch.matched)
+    arithmetic = sum(isinstance(op, (Arithmetic, *_LAYERS)) for op in patch.matched)
     return arithmetic > 1 and bool(constants or not patch.new)
 
 
@@ -74,7 +81,7 @@ def _folds_learned_constants(patch: Patch) -> bool:
     """A batch norm and its layer hit no value by design. Scalar constants are a formula's, which may."""
     operands = [tensor for op in patch.matched if isinstance(op, Arithmetic) for tensor in op.input_tensors]
     is_per_channel = any(isinstance(tensor, Const) and tensor.type.size > 1 for tensor in operands)
-    return is_per_channel and any(isinstance(op, Linear | BatchMatMul) for op in patch.matched)
+    return is_per_channel and any(isinstance(op, _LAYERS) for op in patch.matched)
 
 
 def _meets_large_shift(patch: Patch, rounded: list[Const]) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 from circlefuse.ir import Blob, Const, Model, Op, require
 from circlefuse.rewrite.gates.gate import Gate
@@ -18,24 +19,29 @@ class SizeGate(Gate):
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        self._readers = Counter(_blobs(model.ops()))
+        self._readers = dict(Counter(_blobs(model.ops())))
         size = sum(blob.size for blob in self._readers)
+        self._change = lru_cache(maxsize=1)(_change)  # a commit follows its check
         self._room = max(_LEAST_ROOM, _GROWTH_SHARE * size)
         self._room_for_copies = max(_LEAST_ROOM, _COPIES_SHARE * size)
 
     def check(self, patch: Patch) -> None:
-        growth, copied = self._growth(patch, _change(patch))
+        growth, copied = self._growth(patch, self._change(patch))
         require(growth <= self._room and copied <= self._room_for_copies, f"the file would grow by {growth:,} bytes")
 
     def commit(self, patch: Patch) -> None:
-        change = _change(patch)
+        change = self._change(patch)
         self._charge(patch, change, 1)
-        self._readers.update(change)
+        self._count(change, 1)
 
     def revert(self, patch: Patch) -> None:
-        change = _change(patch)
-        self._readers.subtract(change)
+        change = self._change(patch)
+        self._count(change, -1)
         self._charge(patch, change, -1)
+
+    def _count(self, change: Mapping[Blob, int], sign: int) -> None:
+        for blob, more in change.items():
+            self._readers[blob] = self._readers.get(blob, 0) + sign * more
 
     def _charge(self, patch: Patch, change: Mapping[Blob, int], sign: int) -> None:
         growth, copied = self._growth(patch, change)
@@ -48,7 +54,7 @@ class SizeGate(Gate):
             return 0, 0
         growth = left_behind = 0
         for blob, more in change.items():
-            readers = self._readers[blob]
+            readers = self._readers.get(blob, 0)
             growth += blob.size * (bool(readers + more) - bool(readers))
             left_behind += blob.size * (more < 0 < readers + more)
         return growth, max(min(growth, left_behind), 0)
@@ -57,7 +63,7 @@ class SizeGate(Gate):
 def _change(patch: Patch) -> dict[Blob, int]:
     """How many more readers each buffer has after the patch."""
     change: dict[Blob, int] = {}
-    for ops, step in (([*patch.new, *patch.rewired.values()], 1), ([*patch.old, *patch.rewired], -1)):
+    for ops, step in ((patch.entering, 1), (patch.leaving, -1)):
         for blob in _blobs(ops):
             change[blob] = change.get(blob, 0) + step
     return change

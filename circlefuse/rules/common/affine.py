@@ -113,7 +113,8 @@ def _loses_epsilon(shift: Array, earlier: Array, scale: Array) -> bool:
 
     A guard has one sign, or had before it was scaled. A learned shift has both, and may be tiny in a dead channel.
     """
-    is_lost = np.any((shift != 0) & (np.abs(shift) < _FINEST_SHIFT * np.abs(earlier)))
+    is_fine = np.abs(shift) < _FINEST_SHIFT * np.abs(earlier)
+    is_lost = np.count_nonzero(is_fine) and np.any(is_fine & (shift != 0))
     return bool(is_lost) and any(signs.min() >= 0 or signs.max() <= 0 for signs in (shift, shift * scale))
 
 

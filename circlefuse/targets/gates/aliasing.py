@@ -17,7 +17,7 @@ class SingleReadGate(Gate):
 
     def check(self, patch: Patch) -> None:
         graph = self.model.graphs[patch.subgraph]
-        for op in (*patch.new, *patch.rewired.values()):
+        for op in patch.entering:
             operands = op.input_tensors
             if len(set(operands)) < len(operands):
                 for tensor, count in Counter(operands).items():
@@ -42,11 +42,8 @@ class OverwritingGate(Gate):
         if not self._has_reshapes:
             return
         graph = self.model.graphs[patch.subgraph]
-        placed = patch.placed(graph)
-        after = _View(graph, {*patch.old, *patch.rewired}, placed)
-        before = _View(graph, set(), {})
-        touched = dict.fromkeys(t for op in (*patch.old, *placed) for t in (*op.input_tensors, *op.outputs))
-        for tensor in (shared for start in touched for shared in after.reshaped_from(start)):
+        before, after = _View(graph), _View(graph, patch)
+        for tensor in (shared for start in patch.touched() for shared in after.reshaped_from(start)):
             if after.is_overwritten(tensor):
                 require(before.is_overwritten(tensor), f"LiteRT would overwrite {tensor.name} before its last reader")
 

@@ -20,11 +20,9 @@ class LostOutputGate(Gate):
 
     def check(self, patch: Patch) -> None:
         graph = self.model.graphs[patch.subgraph]
-        placed = patch.placed(graph)
-        touched = (tensor for op in (*patch.old, *placed) for tensor in (*op.input_tensors, *op.outputs))
-        for tensor in dict.fromkeys(tensor for tensor in touched if tensor in graph.exposed):
-            if _is_lost(tensor, PatchedGraph(graph, {*patch.old, *patch.rewired}, placed)):
-                was_lost = _is_lost(tensor, PatchedGraph(graph, (), {}))
+        for tensor in filter(graph.exposed.__contains__, patch.touched()):
+            if _is_lost(tensor, PatchedGraph(graph, patch)):
+                was_lost = _is_lost(tensor, PatchedGraph(graph))
                 require(was_lost, f"{NOT_PORTABLE}: {DRIFT.name} would fold the output {tensor.name} away")
 
 
@@ -32,13 +30,13 @@ class RejoinedSplitGate(Gate):
     """ML Drift takes any join of one split's parts for the whole, whatever their order or the axis."""
 
     def check(self, patch: Patch) -> None:
-        changed = (*patch.new, *patch.rewired.values())
-        if not any(isinstance(op, _Join | _Cut) for op in changed):
+        changed = patch.entering
+        if not any(isinstance(op, (_Join, _Cut)) for op in changed):
             return
         graph = self.model.graphs[patch.subgraph]
-        before = PatchedGraph(graph, (), {})
-        after = PatchedGraph(graph, {*patch.old, *patch.rewired}, patch.placed(graph))
-        is_no_worse = _rejoins(changed, after) <= _rejoins((*patch.old, *patch.rewired), before)
+        before = PatchedGraph(graph)
+        after = PatchedGraph(graph, patch)
+        is_no_worse = _rejoins(changed, after) <= _rejoins(patch.leaving, before)
         require(is_no_worse, f"{NOT_PORTABLE}: {DRIFT.name} would take the joined parts of a split for the whole")
 
 

@@ -14,7 +14,7 @@ class NoNewOpsGate(Gate):
         self._newest = newest_versions(model.ops())
 
     def check(self, patch: Patch) -> None:
-        for op in (*patch.new, *patch.rewired.values()):
+        for op in patch.entering:
             require(op.kind in self._newest, f"the source has no {op.kind}, and new ops are not wanted")
             version = stored_version(op)
             require(

@@ -1,20 +1,19 @@
 """A look at the graph that a patch would leave."""
 
-from collections.abc import Collection, Mapping
-
 from circlefuse.ir import Graph, Op, Tensor
 from circlefuse.ir.graph import Position
+from circlefuse.rewrite.patch import Patch
 
 _WIDEST = 64  # looking at more readers for each patch would make rewriting quadratic
 
 
 class PatchedGraph:
-    """A graph as it would be with some ops taken out and others put in."""
+    """A graph as it would be after a patch, or as it is without one."""
 
-    def __init__(self, graph: Graph, old: Collection[Op], new: Mapping[Op, Position]) -> None:
+    def __init__(self, graph: Graph, patch: Patch | None = None) -> None:
         self.graph = graph
-        self._old = old
-        self._new = new
+        self._old = set(patch.leaving if patch else ())
+        self._new = new = patch.placed(graph) if patch else {}
         self._producers = {tensor: op for op in new for tensor in op.outputs}
         self._readers: dict[Tensor, list[Op]] = {}
         for op in new:

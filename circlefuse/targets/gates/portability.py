@@ -21,15 +21,25 @@ NOT_PORTABLE = "it is not portable"
 _OLDEST_RELEASE = (2, 5)
 
 
-class WrongNumbersGate(Gate):
+class _FormGate(Gate):
+    """Judges the form of the new ops, and so passes a patch that changes only numbers."""
+
+    def check(self, patch: Patch) -> None:
+        if not patch.only_reweights:
+            self._check_forms(patch, _added(patch))
+
+    def _check_forms(self, patch: Patch, new: Sequence[Op]) -> None:
+        raise NotImplementedError
+
+
+class WrongNumbersGate(_FormGate):
     """No delegate may miscompute more of the new ops than of the old ones, whatever the rest of the source holds."""
 
     def __init__(self, model: Model, backends: Sequence[Backend]) -> None:
         super().__init__(model)
         self._backends = backends
 
-    def check(self, patch: Patch) -> None:
-        new = _added(patch)
+    def _check_forms(self, patch: Patch, new: Sequence[Op]) -> None:
         for backend in self._backends:
             if _beyond(backend.miscomputes, new):
                 old = _removed(patch)
@@ -39,7 +49,7 @@ class WrongNumbersGate(Gate):
                 _require_no_more(backend.name, "miscomputes", backend.miscomputes, *taken)
 
 
-class DelegateGate(Gate):
+class DelegateGate(_FormGate):
     """A delegate must take the new ops as well as it took the old ones.
 
     Only the patch's own ops are compared, since one more refused op splits the partition at one more place.
@@ -51,10 +61,10 @@ class DelegateGate(Gate):
         self._backends = backends
         self._on_request = on_request
 
-    def check(self, patch: Patch) -> None:
+    def _check_forms(self, patch: Patch, new: Sequence[Op]) -> None:
         if patch.forced or patch.tags & self._on_request or _replaces_custom_op(patch):
             return
-        new = [op for op in _added(patch) if not constant_operands(op)]  # those are folded next
+        new = [op for op in new if not constant_operands(op)]  # those are folded next
         for backend in self._backends:
             if _beyond(backend.approximates, new):
                 _require_no_more(backend.name, "approximates", backend.approximates, _removed(patch), new)
@@ -76,15 +86,15 @@ def _require_taken(backend: Backend, patch: Patch, new: Sequence[Op]) -> None:
             raise _decline(backend.name, "refuses", Counter(refused) - Counter(before))
 
 
-class RuntimeGate(Gate):
+class RuntimeGate(_FormGate):
     """A runtime without a fallback must take every new op, if it takes every op of the source."""
 
     def __init__(self, model: Model, target: Profile, name: str) -> None:
         super().__init__(model)
         self._name, self._target, self._source = name, target, list(model.ops())
 
-    def check(self, patch: Patch) -> None:
-        lacking = _beyond([self._target.why_unsupported], _added(patch))
+    def _check_forms(self, patch: Patch, new: Sequence[Op]) -> None:
+        lacking = _beyond([self._target.why_unsupported], new)
         if lacking and not patch.forced and self._runs_source:
             raise _decline(self._name, "runs the source, and fails on", lacking)
 
@@ -93,7 +103,7 @@ class RuntimeGate(Gate):
         return all(self._target.supports(as_shown(op)) for op in self._source)
 
 
-class ReleaseGate(Gate):
+class ReleaseGate(_FormGate):
     """No new op may need a later release of LiteRT than the source does, unless it replaces a custom op."""
 
     def __init__(self, model: Model) -> None:
@@ -104,8 +114,8 @@ class ReleaseGate(Gate):
     def _release(self) -> tuple[int, ...]:
         return max([_OLDEST_RELEASE, *map(_release_of, self._source)])
 
-    def check(self, patch: Patch) -> None:
-        for op in _added(patch):
+    def _check_forms(self, patch: Patch, new: Sequence[Op]) -> None:
+        for op in new:
             needed = _release_of(op)
             if needed <= _OLDEST_RELEASE or needed <= self._release or patch.forced or _replaces_custom_op(patch):
                 continue
@@ -125,12 +135,12 @@ def _replaces_custom_op(patch: Patch) -> bool:
 
 def _added(patch: Patch) -> list[Op]:
     """Without the project's own composites, which are made only on request, for a back end that has them."""
-    ops = (*patch.new, *patch.rewired.values())
+    ops = patch.entering
     return [as_shown(op) for op in ops if not (isinstance(op, Composite) and op.composite_name.startswith(OWN_PREFIX))]
 
 
 def _removed(patch: Patch) -> list[Op]:
-    return list(_with_decompositions((*patch.old, *patch.rewired)))
+    return list(_with_decompositions(patch.leaving))
 
 
 def _with_decompositions(ops: Iterable[Op]) -> Iterator[Op]:
