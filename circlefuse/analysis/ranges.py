@@ -190,6 +190,8 @@ def result_range(op: Op, of: Callable[[Value], Range]) -> Range:
 
 def _of_unary(op: ops.Unary, x: Range) -> Range:
     match op:
+        case ops.Cast() if op.x.type.quant is not None:  # it takes the integers, and not what they stand for
+            return Range.of_type(op.x.type.with_quant(None))
         case ops.Conversion() | ops.Dequantize():
             return x if op.x.type.dtype is FLOAT32 else _computed(*x)
         case ops.Clamp():

@@ -66,3 +66,8 @@ def test_a_quantized_clamp_may_stop_beyond_its_bound():
     x = tensor(4, dtype=INT8, quant=Quantization.of(0.7))
     model = model_of(ops.Dequantize(ops.Relu6(x).typed(x.type)))
     assert_holds(model, np.array([-128, 0, 9, 127], np.int8), 0, 6.35, True)
+
+
+def test_a_cast_takes_quantized_values_as_they_are_stored():
+    x = tensor(2, dtype=UINT8, quant=Quantization.of(1 / 255))
+    assert_holds(model_of(ops.Cast(x).typed(TensorType((2,)))), np.array([0, 255], np.uint8), 0, 255, True)

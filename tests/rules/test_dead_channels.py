@@ -213,6 +213,34 @@ def test_a_quantized_mean_keeps_whole_vectors_of_its_own(encoding, left):
     assert widths(conv(x, 4, unread=slice(24)), encoding=encoding) == [left, 4]
 
 
+@pytest.mark.parametrize("encoding", ["float32", "int8"])
+def test_a_scalar_may_be_the_first_operand(encoding):
+    y = depthwise(ops.Maximum(Const(0.5), conv(image())))
+    assert widths(conv(y, 4, unread=DEAD), encoding=encoding) == [16, 16, 4]
+
+
+def rescaled(x):
+    return ops.Quantize(x).typed(x.type.with_quant(Quantization.of(2.3 * x.type.quant.scale, 5)))
+
+
+def test_no_value_moves_into_the_end_of_a_quantize_that_is_rounded_another_way():
+    def layers(side):
+        x = tensor(1, side, side, 8, dtype=INT8, quant=Quantization.of(0.125, -7))
+        first = int8_layer(x, np.rint(randn(32, 1, 1, 8).values * 20), np.zeros(32), 0.16)
+        weights = np.rint(randn(8, 1, 1, 32).values * 20) * (np.arange(32) >= 8)
+        return int8_layer(rescaled(first), weights, np.zeros(8), 0.1)
+
+    assert widths(layers(4)) == [24, 8]
+    declines(DEAD_CHANNELS, layers(3), because="quantized values would change")
+
+
+def test_an_int16_layer_gets_no_bias():
+    x = conv(image(), constant=50, activation=Activation.RELU6)
+    cut_off = ops.FullyConnected(x, randn(4, 24))
+    assert widths(replace(cut_off, x=zeros()), encoding="int16") == [16, 4]
+    declines(DEAD_CHANNELS, cut_off, encoding="int16")
+
+
 def test_a_quantized_constant_at_a_tie_stays():
     declines(DEAD_CHANNELS, int8_pair(10 * 128 + 64))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from circlefuse import ops
 from circlefuse.analysis.ranges import value_range
-from circlefuse.ir import Array, Const, Graph, Op, Tensor, Value, constant, integers, require
+from circlefuse.ir import INT16, Array, Const, Graph, Op, Quantization, Tensor, Value, constant, integers, require
 from circlefuse.ops.movement import like
 from circlefuse.passes.channels.group import Group, channels_of, is_layer
 from circlefuse.passes.channels.ranges import ChannelRanges, accumulator_scales, reads_padding, weights_of
@@ -15,7 +15,7 @@ from circlefuse.rewrite import Match, Pass, Rewriter, rule
 from circlefuse.rewrite.gain import require_gain
 from circlefuse.rules.common.affine import parameters
 from circlefuse.rules.common.readers import substituted
-from circlefuse.rules.common.shortening import Shortened, rounding_lanes
+from circlefuse.rules.common.shortening import Shortened, rounding_lanes, rounds_by_position
 
 _VECTOR = 8  # kernels take about this many channels at once, and are no faster on fewer
 _NEAREST_ACTIVATION = 3  # how many ops before a layer are asked for the range of its input
@@ -45,7 +45,6 @@ def remove_dead_channels(layer: ops.Linear, m: Match, *, group: Group | None = N
     _fill_vectors(kept, group)
     require(_drops_any(kept), f"too few channels are dead to leave a smaller multiple of {_VECTOR}")
 
-    m.exact = all(tensor.type.quant for tensor in group.tensors)
     members, values = set(group.ops), dict[Value, Value]()
     for op in sorted(members | before, key=m.graph.position):
         if op in members or not values.keys().isdisjoint(op.inputs):
@@ -53,6 +52,9 @@ def remove_dead_channels(layer: ops.Linear, m: Match, *, group: Group | None = N
             values[op.outputs[0]] = substituted(_giving(source, kept.get(op.outputs[0]), values), values)
         else:
             m.take(op, may_stay=True)  # the proof rests on it, so it is run when the rewrite is checked by itself
+    narrowed = [op for op in group.links if not kept[op.outputs[0]].all()]
+    moves_leftovers = any(rounds_by_position(op, values[op.outputs[0]].type.size) for op in narrowed)
+    m.exact = all(tensor.type.quant for tensor in group.tensors) and not moves_leftovers
     return {tensor: value for tensor, value in values.items() if isinstance(tensor, Tensor)}
 
 
@@ -101,7 +103,8 @@ def _needed_by(op: ops.Linear, ranges: ChannelRanges) -> Array:
     if isinstance(op, ops.DepthwiseConv2D):
         return np.zeros_like(x.is_zero)
     is_read = weights_of(op).reshape(-1, channels_of(op.x)).any(0)
-    return np.asarray(is_read & ~(x.is_zero if reads_padding(op) else x.is_constant))
+    takes_bias = op.bias is not None or op.type.dtype is not INT16  # there a bias selects another kernel
+    return np.asarray(is_read & ~(x.is_constant if takes_bias and not reads_padding(op) else x.is_zero))
 
 
 def _spread(kept: _Masks, group: Group) -> None:
@@ -173,9 +176,10 @@ def _bias_with(op: ops.Linear, constants: Array) -> Value | None:
     shift = weights_of(op).sum(1) @ constants
     if not shift.any():
         return op.bias
-    if op.bias is None or op.type.quant is None:
+    if op.type.quant is None:
         return Const(parameters(op)[1] + shift)
-    stored = constant(op.bias).raw
-    total = stored + np.rint(shift / accumulator_scales(op))
-    require(np.abs(total).max() < op.bias.type.dtype.limits[1], f"the bias of {op.name} would overflow")
-    return Const.from_raw(total.astype(stored.dtype), op.bias.type.quant)
+    scales = accumulator_scales(op)
+    bias = constant(op.bias or Const.from_raw(np.zeros(op.out_channels, np.int32), Quantization.of(scales)))
+    total = bias.raw + np.rint(shift / scales)
+    require(np.abs(total).max() < bias.type.dtype.limits[1], f"the bias of {op.name} would overflow")
+    return Const.from_raw(total.astype(bias.raw.dtype), bias.type.quant)

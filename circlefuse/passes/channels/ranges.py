@@ -1,4 +1,8 @@
-"""Interval arithmetic for each channel of a group, in real numbers. Floats are taken to be finite."""
+"""Interval arithmetic for each channel of a group, in real numbers. Floats are taken to be finite.
+
+`analysis.ranges` bounds a whole tensor, and widens every bound to be safe. These bounds round as kernels do, since
+they must meet to prove a channel constant.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -56,14 +60,14 @@ class ChannelRanges:
                 self._known[op.outputs[0]] = self._result(op, group.links.get(op, []))
 
     def of(self, value: Value) -> Bounds:
-        count = channels_of(value)
+        count = abs(channels_of(value))
         if value in self._known:
             return self._known[value]
         if isinstance(value, Const) and value.type.size:
             rows = _finite(value).reshape(-1, count)
             return Bounds(rows.min(0), rows.max(0))
         low, high = np.clip(self._outer(value)[:2], -GREATEST_FLOAT, GREATEST_FLOAT)
-        return Bounds(np.full(abs(count), low), np.full(abs(count), high))
+        return Bounds(np.full(count, low), np.full(count, high))
 
     def of_columns(self, op: ops.Linear) -> Bounds:
         """Of the input, for each position along the last axis of the weights."""
@@ -73,9 +77,10 @@ class ChannelRanges:
     def _result(self, op: Op, links: list[Link]) -> Bounds:
         if isinstance(op, ops.Linear):
             return self._of_linear(op)
-        if isinstance(op, ops.Elementwise):
-            return _stored(_of_elementwise(op, *map(self.of, op.data_operands)), op, _ELEMENTWISE_ERROR)
         count = channels_of(op)
+        if isinstance(op, ops.Elementwise):
+            operands = (self.of(x).at(np.arange(count) % channels_of(x)) for x in op.data_operands)
+            return _stored(_of_elementwise(op, *operands), op, _ELEMENTWISE_ERROR)
         low, high = np.full(count, np.inf), np.full(count, -np.inf)
         for operand, sources, targets in links:
             part = self.of(operand).at(sources)

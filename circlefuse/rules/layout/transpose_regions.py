@@ -32,6 +32,7 @@ from circlefuse.rules.common.permutations import (
     permuted,
     transposed,
 )
+from circlefuse.rules.common.shortening import rounds_by_position
 from circlefuse.rules.regions import Frame, Layout, Plan, Region, best_plan
 
 _TRANSPOSABLE = (FLOAT32, INT32, INT64, BOOL, *QUANTIZED_TYPES)
@@ -53,8 +54,9 @@ def remove_transposes(op: Transpose | Reshape, m: Match) -> Mapping[Tensor, Valu
 def remove_transposes_across_sums(op: Transpose | Reshape, m: Match) -> Mapping[Tensor, Value]:
     """mean(transpose(x), axes)  ⇒  mean(x, axes′)
 
-    As `remove_transposes`, for regions that also hold MEAN, SUM or REDUCE_PROD, or a SOFTMAX or matrix
-    product whose axes stay last. These may round differently in another layout.
+    As `remove_transposes`, for regions that also hold MEAN, SUM or REDUCE_PROD, a SOFTMAX or matrix product whose
+    axes stay last, or a QUANTIZE between two scales of a tensor that is no multiple of 16. These may round differently
+    in another layout.
     """
     plan = _plan(op, m, lambda _: True)
     require(any(map(_rounds_by_layout, plan.members)))
@@ -122,5 +124,7 @@ def _plan(root: Op, m: Match, admits: Callable[[Op], bool]) -> Plan:
 
 def _rounds_by_layout(op: Op) -> bool:
     """Whether the op's kernel, or the order in which it sums, depends on the layout."""
+    if rounds_by_position(op):
+        return op.input_tensors[0].type.quant is not None  # a float hardly ever lies at a tie
     combines = (Use.REDUCED, Use.MIXED)
     return not op.is_exact and op.type.is_real and any(axis.use in combines for axis in op.axis_map().axes)

@@ -20,7 +20,6 @@ from circlefuse.ops import (
     PadV2,
     Pair,
     Pool,
-    Quantize,
     Reshaping,
     Slice,
     Windowed,
@@ -29,12 +28,11 @@ from circlefuse.ops import (
 )
 from circlefuse.ops.axes import with_dim
 from circlefuse.rules.common.padding import paddings
-from circlefuse.rules.common.shortening import rounding_lanes
+from circlefuse.rules.common.shortening import rounding_lanes, rounds_by_position
 
 ROWS, COLUMNS, CHANNELS = 1, 2, 3
 _RANK = 4
 _MOST_JOINED = 10  # by one CONCATENATION of TFLite Micro
-_QUANTIZE_LANES = 16  # LiteRT's kernel takes so many values at once, and rounds those left over in another way
 
 _OpT = TypeVar("_OpT", bound=Op)
 
@@ -191,9 +189,9 @@ class _Builder:
                 part = replace(part, **{name: _sliced(constant(getattr(op, name)), at, made) for name, at in weights})
         shape = with_dim(op.type.shape, axis, len(span))
         require(not isinstance(op, Movement) or part.type.shape[1:] == shape[1:])  # an operand may fix its sizes
-        is_in_lanes = op.type.size % _QUANTIZE_LANES == abs(math.prod(shape)) % _QUANTIZE_LANES == 0
-        require(is_in_lanes or not _rescales(op), f"LiteRT would round the last values of {op.name} otherwise")
-        return self._cut(_Piece(self._add(part.typed(op.type.with_shape(shape))), span), made)
+        type = op.type.with_shape(shape)
+        require(not rounds_by_position(op, type.size), f"LiteRT would round the last values of {op.name} otherwise")
+        return self._cut(_Piece(self._add(part.typed(type)), span), made)
 
     def _overhang(self, op: Windowed | Pad | PadV2, made: range) -> Pair:
         reach = self._reach(op, made)
@@ -225,11 +223,6 @@ def _lanes(op: Op) -> int:
     """A depthwise kernel's two ways of rounding differ only below zero, where a ReLU hides it."""
     is_rectified = op.type.real_range[0] >= 0 or activation_of(op) in (Activation.RELU, Activation.RELU6)
     return 1 if is_rectified and isinstance(op, DepthwiseConv2D) else rounding_lanes(op)
-
-
-def _rescales(op: Op) -> bool:
-    before, after = op.input_tensors[0].type.quant, op.type.quant
-    return isinstance(op, Quantize) and not (before and after and before.scale == after.scale)
 
 
 def _sliced(const: Const, axis: int, span: range) -> Const:

@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import product
 
-import numpy as np
-
 from circlefuse.analysis.arena import better_offsets
-from circlefuse.ir import Const, Decline, Op, Tensor, Value, constant, require
-from circlefuse.ops import Convolution, Linear, Pad, Padding, Pair, Pool, Window
+from circlefuse.ir import Decline, Op, Tensor, Value, constant, require
+from circlefuse.ops import BatchMatMul, Convolution, Linear, Pad, Padding, Pair, Pool, Reduction, Window
 from circlefuse.rewrite import Match, Tag, rule
 from circlefuse.rules.common.padding import pads_as_same
+from circlefuse.rules.common.weights import with_zeros
 from circlefuse.rules.memory.parts import Split, in_parts
 
 
@@ -63,11 +62,7 @@ def without_pad(conv: Convolution, pad: Pad) -> Convolution:
     require(conv.x.type.quant, "in float, an infinity times a new zero would be NaN")
     same = replace(conv, x=pad.x, padding=Padding.SAME)
     zeros = [(0, 0), *map(_zeros_around, same.windows, (rows, columns)), (0, 0)]
-    weights = constant(conv.weights)
-    if (quant := weights.type.quant) is None or len(set(quant.zero_points)) > 1:
-        raise Decline
-    wider = Const.from_raw(np.pad(weights.raw, zeros, constant_values=quant.zero_point), quant)
-    return replace(same, weights=wider).typed(conv.type)
+    return replace(same, weights=with_zeros(constant(conv.weights), zeros)).typed(conv.type)
 
 
 def _zeros_around(window: Window, amounts: Pair) -> Pair:
@@ -84,6 +79,6 @@ def _split_stage(split: Split | None, m: Match) -> Value:
     for op in split.stage[:-1]:
         m.take(op)
     # A float kernel's order of summing follows the shapes.
-    m.exact = all(op.type.quant or not isinstance(op, Linear | Pool) for op in split.stage)
+    m.exact = all(op.type.quant or not isinstance(op, Linear | BatchMatMul | Pool | Reduction) for op in split.stage)
     m.order = in_parts(split)
     return m.order[-1]

@@ -379,3 +379,12 @@ def test_verification_catches_a_scale_along_the_wrong_axis(monkeypatch):
 def test_verification_catches_an_activation_lost_in_a_transpose(monkeypatch):
     monkeypatch.setattr(transposes, "replace", lambda f, activation: replace(f))
     catches(fuse_activation_through_transpose, Relu(transpose(conv(), NCHW)))
+
+
+def test_a_quantize_whose_last_values_are_rounded_another_way_keeps_its_layout():
+    def rescaled(*shape):
+        x = transpose(tensor(*shape, dtype=INT8, quant=Quantization.of(0.05)), NCHW)
+        return transpose(ops.Quantize(x).typed(x.type.with_quant(Quantization.of(0.115, 5))), NHWC)
+
+    applies(REGIONS, rescaled(1, 4, 4, 3), leaving=[ops.Quantize])
+    declines(REGIONS, rescaled(1, 3, 3, 3), because="quantized values would change")
