@@ -28,8 +28,7 @@ def sizes_of(value: Value, graph: Graph | None) -> tuple[Size, ...]:
 def pure_producer(value: Value | None, graph: Graph | None) -> Op | None:
     """The op that computes `value`, unless it has an effect or a tensor of unknown rank."""
     op = graph.producer(value) if graph is not None and isinstance(value, Tensor) else None
-    is_pure = op and not op.has_effect and all(tensor.type.ranked for tensor in (*op.input_tensors, *op.outputs))
-    return op if is_pure else None
+    return op if op and not op.has_effect and op.is_ranked else None
 
 
 def _earliest(dimension: Dimension, graph: Graph | None) -> Dimension:

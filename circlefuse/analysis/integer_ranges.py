@@ -1,4 +1,7 @@
-"""Bounds on the integers of a graph, in every run that does not fail."""
+"""Bounds on the integers of a graph, in every run that does not fail.
+
+This takes the interval arithmetic of `ranges` over a whole graph, and adds what holds only for integers.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -29,7 +32,7 @@ def integer_ranges(graph: Graph) -> Ranges:
                 for result in op.outputs:
                     restrict(result, _of_result(op, of).clamped(activation_of(op).low, activation_of(op).high))
 
-    visible = [op for op in graph.nodes() if op.outputs and op.input_tensors and _is_ranked(op)]
+    visible = [op for op in graph.nodes() if op.outputs and op.input_tensors and op.is_ranked]
     forward()
     for op in reversed(visible):
         if op.type.size and activation_of(op) is Activation.NONE:
@@ -91,7 +94,3 @@ def _of_operands(op: Op, of: Ranges, graph: Graph) -> Iterator[tuple[Value, Rang
                 shifted = graph.producer(other) if isinstance(other, Tensor) else None
                 if isinstance(shifted, ops.Add) and shifted.a is plain and shifted.activation is Activation.NONE:
                     yield plain, Range.covering([result, result.plus(of(shifted.b).negated())])
-
-
-def _is_ranked(op: Op) -> bool:
-    return all(tensor.type.ranked for tensor in (*op.input_tensors, *op.outputs))

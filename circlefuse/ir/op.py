@@ -104,6 +104,11 @@ class Op(Value, Sealed):
                 raise Decline(f"the new {self.kind} would be ill-formed: {error}") from error
         return self._types
 
+    @property
+    def is_ranked(self) -> bool:
+        """Whether the rank of every operand and result is known."""
+        return all(tensor.type.ranked for tensor in (*self.input_tensors, *self.outputs))
+
     def infer(self) -> TensorType:
         """The result's type. Declines if it depends on run-time values; see also `ILL_FORMED`."""
         raise Decline(f"the result type of {self.kind} cannot be inferred")

@@ -27,7 +27,7 @@ def weights_by_encoding(model: Model) -> list[dict[str, Any]]:
 def cost_of(graph: Graph) -> dict[str, Any]:
     """Of one call. A dynamic dimension counts as 1."""
     ops = list(_unfolded(graph))
-    counted = [op for op in ops if isinstance(op, Linear | BatchMatMul) and _is_ranked(op)]
+    counted = [op for op in ops if isinstance(op, Linear | BatchMatMul) and op.is_ranked]
     uncounted = {op.kind for op in set(ops).difference(counted) if _hides_arithmetic(op.kind)}
     peak, at = peak_memory(graph)
     tensors = [*graph.inputs, *(tensor for op in ops for tensor in op.outputs)]
@@ -49,10 +49,6 @@ def _encoding(const: Const) -> str:
 def _unfolded(graph: Graph) -> Iterator[Op]:
     for op in graph.nodes():
         yield from _unfolded(op.body) if isinstance(op, Composite) else [op]
-
-
-def _is_ranked(op: Op) -> bool:
-    return all(tensor.type.ranked for tensor in (*op.input_tensors, *op.outputs))
 
 
 def _hides_arithmetic(kind: str) -> bool:
