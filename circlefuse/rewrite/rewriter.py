@@ -41,6 +41,7 @@ class Rewriter:
 
     def __init__(
         self,
+        source: Model,
         model: Model,
         target: GatedTarget,
         gates: Sequence[Gate],
@@ -49,6 +50,7 @@ class Rewriter:
     ) -> None:
         self.model = model
         self.target = target
+        self._source = source
         self._is_supported = cache(partial(is_supported, target=target))
         """Remembered, since each turn of a legalization asks it of every op."""
         self._journal = journal
@@ -132,6 +134,11 @@ class Rewriter:
         if dead := [op for op in graph.nodes() if op not in active]:
             origins = [op.origin for op in dead]
             self._commit(Patch(DEAD_CODE, self._indices[graph], dead[-1], [], dead, {}, {}, {}, origins, exact=True))
+
+    @property
+    def has_voided_plan(self) -> bool:
+        """Whether the source has a memory plan, and a rewrite has made it useless."""
+        return bool(self._source._offsets and self._journal.patches)
 
     def census(self, graph: Graph) -> Census:
         """The kinds of op that a graph holds, and perhaps some that it held."""

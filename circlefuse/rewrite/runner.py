@@ -71,7 +71,8 @@ def rewrite(source: Model, settings: Settings) -> tuple[Model, Journal]:
     # Weights may be anything; rules check what they make of them.
     with np.errstate(all="ignore"), suppress(_Enough):
         on_kept([])
-        rewriter = Rewriter(model, settings.target, [make(model) for make in settings.all_gates], journal, on_kept)
+        gates = [make(model) for make in settings.all_gates]
+        rewriter = Rewriter(source, model, settings.target, gates, journal, on_kept)
         # Back ends rely on our own composites being as specified.
         graphs = [graph for graph in model.graphs if not (graph._decomposes or "").startswith(OWN_PREFIX)]
         for graph in graphs:

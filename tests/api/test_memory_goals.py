@@ -124,6 +124,19 @@ def test_a_plan_is_written_once_and_outlives_origin_tables():
     assert arena_of(optimized(planned, embed_origin=True).model) == arena_of(planned)
 
 
+def test_the_default_target_renews_a_plan_that_it_voids():
+    y = conv(conv(conv(conv(tensor(1, 16, 16, 6), 4, 3), 4, 3), 8, 3), 2, 3)
+    unplanned = model_of(ops.reshape(y, y.type.shape), "int8")
+    planned = circlefuse.to_bytes(optimized(unplanned, only=["plan_memory"]).model)
+    result = optimized(planned, target="portable")
+    assert applied(result) == {"simplify_reshape", "plan_memory"}
+    written = circlefuse.load(circlefuse.to_bytes(result.model))
+    assert arena_of(written).total < arena_of(result.source).total
+    assert not optimized(written, target="portable").journal.changed
+    assert "plan_memory" not in applied(optimized(unplanned, target="portable"))
+    assert "plan_memory" not in applied(optimized(planned, target="ethos-u55"))
+
+
 def test_a_plan_that_cannot_be_matched_keeps_its_model():
     source = model_of(ops.Relu(ops.Relu(ops.Tanh(tensor(1, 4096)))))._copy()
     source._offsets = dict.fromkeys(source.graphs[0].tensors(), 0)  # every op works in place

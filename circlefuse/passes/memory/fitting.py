@@ -1,17 +1,18 @@
 """The pass that takes, of the candidates, the one that serves its goal best."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from circlefuse.analysis.arena import arena_of
-from circlefuse.ir import Decode, Graph, Model, require
+from circlefuse.ir import Decode, Graph, Model, Tensor, require
 from circlefuse.passes.memory.options import Choice, Price, Timeline
 from circlefuse.passes.memory.search import Candidate, candidates
 from circlefuse.rewrite import Pass, Pipeline, Rewriter, Settings
 from circlefuse.rewrite.match import is_rewritable
 from circlefuse.rules.memory import group_channels, pad_into_kernel, plan_memory, tile_stage
+from circlefuse.runtimes.vela import Vela
 from circlefuse.targets import as_profile
 
 _FREE_TIME = 0.01
@@ -35,15 +36,28 @@ class Goal(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FitMemory(Pass):
-    """Runs last, on the main graph. Without a goal it acts only for a target with an arena."""
+    """Runs last, on the main graph. Without a goal or a target with an arena, it only renews the source's plan."""
 
     goal: Goal = Goal()  # noqa: RUF009 - it is immutable
     progress: Callable[[str], None] | None = None
 
     def run(self, graph: Graph, rewriter: Rewriter) -> None:
-        is_wanted = self.goal != Goal() or as_profile(rewriter.target).has_arena
-        if is_wanted and graph is rewriter.model.graphs[0] and len(graph):
+        if graph is not rewriter.model.graphs[0] or not len(graph):
+            return
+        if self.goal != Goal() or as_profile(rewriter.target).has_arena:
             _Fitting(self, graph, rewriter).run()
+        else:
+            self.plan(graph, rewriter)
+
+    def plan(self, graph: Graph, rewriter: Rewriter) -> Mapping[Tensor, int]:
+        """A source with a plan is meant for an arena of just that size, on any target. But Vela plans for itself."""
+        target = as_profile(rewriter.target)
+        is_wanted = target.has_arena or (rewriter.has_voided_plan and not isinstance(target.meter, Vela))
+        if not is_wanted or plan_memory not in self.rules:
+            return {}
+        root = next((op for op in graph.nodes() if is_rewritable(op) and not isinstance(op, Decode)), None)
+        patch = root and rewriter.apply(plan_memory, root, graph)
+        return patch.offsets if patch else {}
 
 
 MEMORY = FitMemory("memory", (pad_into_kernel, group_channels, tile_stage, plan_memory))
@@ -145,7 +159,4 @@ class _Fitting:
         for option in candidate.options:
             if not rewriter.apply(option.choice.rule, option.choice.stage.ops[-1], graph, **option.plan):
                 self._declined.add(option.choice)
-        root = next((op for op in graph.nodes() if is_rewritable(op) and not isinstance(op, Decode)), None)
-        is_wanted = self._has_arena and plan_memory in self._step.rules
-        patch = rewriter.apply(plan_memory, root, graph) if root and is_wanted else None
-        return rewriter.model._with(_offsets=patch.offsets if patch else {})
+        return rewriter.model._with(_offsets=self._step.plan(graph, rewriter))
