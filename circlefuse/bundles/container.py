@@ -1,9 +1,9 @@
 """What every kind of bundle is."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Protocol
 
 
 class Member(NamedTuple):
@@ -12,7 +12,7 @@ class Member(NamedTuple):
     size: int
 
 
-class Container(ABC):
+class Container(Protocol):
     members: Sequence[Member]
 
     @abstractmethod
@@ -22,6 +22,9 @@ class Container(ABC):
     @abstractmethod
     def write(self, destination: Path, replaced: Mapping[int, Path]) -> None:
         """The same bundle, with these files in the place of some members."""
+
+    def close(self) -> None:
+        """For one that holds its file open."""
 
 
 def copy(source: IO[bytes], destination: IO[bytes], size: int) -> None:

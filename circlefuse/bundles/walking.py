@@ -6,7 +6,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias, TypeGuard
 
@@ -54,6 +54,11 @@ def _walk(source: Path, result: Path, work: Work, depth: int) -> list[dict[str, 
         raise exceeded("nesting", f"bundles lie {depth} deep")
     with source.open("rb") as file, _reading():
         container = (_container_type(file.read(_HEAD_BYTES)) or Archive)(source)
+    with closing(container):
+        return _walk_members(container, result, work, depth)
+
+
+def _walk_members(container: Container, result: Path, work: Work, depth: int) -> list[dict[str, Any]]:
     listing: list[dict[str, Any]] = []
     replaced = {}
     for index, (name, size) in enumerate(container.members):

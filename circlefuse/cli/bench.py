@@ -11,7 +11,7 @@ _TARGETS = "xnnpack (the default), builtin, gpu, tflm, circle, ethos-u55, ethos-
 def bench(
     first: options.First,
     second: Annotated[Path | None, Argument(metavar="B", help="A model to compare with it.", readable=False)] = None,
-    target: Annotated[str | None, Option(metavar="NAME", help=_TARGETS, autocompletion=options.target_names)] = None,
+    target: Annotated[str | None, options.target_option(_TARGETS)] = None,
     seconds: Annotated[float, Option(metavar="N", help="About how long to run each model for.")] = 2.0,
     inputs: options.Inputs = None,
     delegate: runtime_options.Delegate = None,
@@ -32,7 +32,4 @@ def bench(
         data = api.bench(
             first, second, on=on, seconds=seconds, inputs=inputs, vela_options=runtime_options.vela_options(vela_option)
         )
-    if as_json:
-        console.show_json(data)
-    else:
-        console.show(render_bench(data))
+    console.present(data, render_bench(data), as_json)

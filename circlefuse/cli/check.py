@@ -11,9 +11,7 @@ _BUDGETS = "Budgets"
 
 def check(
     model: options.Model,
-    target: Annotated[
-        str, Option(metavar="NAME", help="The target, or a FILE.py.", autocompletion=options.target_names)
-    ] = "portable",
+    target: Annotated[str, options.target_option(f"The runtime to ship on: {options.TARGETS}.")] = "portable",
     without_op: options.WithoutOp = [],
     runtime_version: options.RuntimeVersion = None,
     max_size: Annotated[
@@ -51,8 +49,5 @@ def check(
         max_cycles=max_cycles,
         vela_options=runtime_options.vela_options(vela_option),
     )
-    if as_json:
-        console.show_json(found)
-    else:
-        console.show(render_check(found))
+    console.present(found, render_check(found), as_json)
     sys.exit(0 if found["passed"] else 1)

@@ -30,9 +30,13 @@ def show(items: Iterable[RenderableType]) -> None:
             console.print(item, soft_wrap=isinstance(item, str | Text) and not sys.stdout.isatty())
 
 
-def show_json(data: object) -> None:
-    with _printing():
-        print(as_json(data), end="", flush=True)
+def present(data: object, items: Iterable[RenderableType], is_json: bool) -> None:
+    """A command's answer: its data as JSON, or else the items that show it."""
+    if is_json:
+        with _printing():
+            print(as_json(data), end="", flush=True)
+    else:
+        show(items)
 
 
 def as_json(data: object) -> str:

@@ -9,7 +9,7 @@ from circlefuse.cli import console, options, runtime_options
 def diff(
     first: options.First,
     second: Annotated[
-        Path | None, Argument(metavar="[B]", help="The model to compare with it; by default, A.", readable=False)
+        Path | None, Argument(metavar="B", help="The model to compare with it; by default, A.", readable=False)
     ] = None,
     values: Annotated[bool, Option(help="Run both, and compare them layer by layer.")] = True,
     tolerance: Annotated[
@@ -17,10 +17,7 @@ def diff(
     ] = None,
     layers: Annotated[bool, Option("--layers", help="List every layer that was compared.")] = False,
     inputs: options.Inputs = None,
-    target: Annotated[
-        str | None,
-        Option(metavar="NAME", help="Run B on the runtime of this target.", autocompletion=options.target_names),
-    ] = None,
+    target: Annotated[str | None, options.target_option("Run B on the runtime of this target.")] = None,
     delegate: runtime_options.Delegate = None,
     delegate_option: runtime_options.DelegateOptions = [],
     accelerator: runtime_options.Accelerator = None,
@@ -39,7 +36,4 @@ def diff(
     on = runtime_options.only_one(runtimes, target)
     with console.working("Comparing"):
         differences = api.diff(first, second, values=values, tolerance=tolerance, inputs=inputs, on=on)
-    if as_json:
-        console.show_json(differences)
-    else:
-        console.show(render_differences(differences, layers))
+    console.present(differences, render_differences(differences, layers), as_json)

@@ -70,10 +70,8 @@ def edit(
             inputs=inputs,
         )
         edited.save(output)
-    if as_json:
-        console.show_json(edited.report())
-    else:
-        console.show(render_edit(edited.report()))
+    report = edited.report()
+    console.present(report, render_edit(report), as_json)
 
 
 def _shape(text: str) -> list[int]:

@@ -32,8 +32,5 @@ def explain(
             enable=enable,
             rules=rules,
         )
-    if as_json:
-        entries = [entry._asdict() for entry in declined]
-        console.show_json({"format": "circlefuse-explanation", "version": 1, "declined": entries})
-    else:
-        console.show(render_declined(declined))
+    data = {"format": "circlefuse-explanation", "version": 1, "declined": [entry._asdict() for entry in declined]}
+    console.present(data, render_declined(declined), as_json)

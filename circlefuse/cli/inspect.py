@@ -1,20 +1,16 @@
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from circlefuse.cli import console, options
 
 
 def inspect(
-    model: options.Model,
-    target: Annotated[
-        str | None,
-        Option(
-            metavar="NAME",
-            help="List the ops that this target, or FILE.py, cannot take.",
-            autocompletion=options.target_names,
-        ),
-    ] = None,
+    model: Annotated[
+        Path, Argument(metavar="MODEL", help="A TFLite or Circle file, or a .task or .litertlm bundle.", readable=False)
+    ],
+    target: Annotated[str | None, options.target_option("List the ops that this target cannot take.")] = None,
     runtime_version: options.RuntimeVersion = None,
     ops: Annotated[bool, Option("--ops", help="Also print the graph, with one line for each op.")] = False,
     without_op: options.WithoutOp = [],
@@ -27,7 +23,4 @@ def inspect(
     from circlefuse.report.inspection import render_inspection
 
     facts = api.inspect(model, target=target, ops=ops, without_ops=without_op, runtime_version=runtime_version)
-    if as_json:
-        console.show_json(facts)
-    else:
-        console.show(render_bundle(facts) if "members" in facts else render_inspection(facts))
+    console.present(facts, render_bundle(facts) if "members" in facts else render_inspection(facts), as_json)

@@ -96,7 +96,7 @@ def optimize(
     from circlefuse import api
     from circlefuse.batch.planning import is_model_folder
     from circlefuse.bundles.walking import is_bundle
-    from circlefuse.cli.optimize_runs import run_on_bundle, run_on_many, run_on_one
+    from circlefuse.cli.optimize_runs import SideFiles, run_on_bundle, run_on_many, run_on_one
 
     job = partial(
         api.optimize,
@@ -124,19 +124,19 @@ def optimize(
         labels=labels,
         max_accuracy_drop=max_accuracy_drop,
     )
-    views = [(path, "html" if path.suffix.lower() in (".html", ".htm") else "report") for path in report]
-    views += [(path, view) for path, view in ((trace, "trace"), (node_data, "node_data")) if path]
-    console.leave_stdout_to([Path(output), *(path for path, _ in views)])
+    pages = [path for path in report if path.suffix.lower() in (".html", ".htm")]
+    side_files = SideFiles([path for path in report if path not in pages], pages, trace, node_data, c_array)
+    console.leave_stdout_to([Path(output), *side_files.paths])
     is_batch = len(models) > 1 or is_model_folder(models[0]) or output.endswith(("/", os.sep))
-    if (is_batch or is_bundle(models[0])) and (c_array or any(view != "report" for _, view in views)):
+    if (is_batch or is_bundle(models[0])) and side_files.paths != side_files.reports:
         raise UsageError(
             "a trace, node data, a page or a C array is for one model; for many there is --report FILE.json"
         )
-    if profile and not any(view == "html" for _, view in views):
+    if profile and not pages:
         raise UsageError("--profile is for the page of --report FILE.html; `circlefuse profile` prints a profile")
     if is_batch:
-        run_on_many(job, models, Path(output), [path for path, _ in views], jobs)
+        run_on_many(job, models, Path(output), side_files.reports, jobs)
     elif is_bundle(models[0]):
-        run_on_bundle(job, Path(models[0]), Path(output), [path for path, _ in views])
+        run_on_bundle(job, models[0], Path(output), side_files.reports)
     else:
-        run_on_one(job, models[0], Path(output), views, c_array, profile)
+        run_on_one(job, models[0], Path(output), side_files, profile)

@@ -2,10 +2,10 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from circlefuse import api
 from circlefuse.api.batch import optimize_planned
@@ -14,6 +14,7 @@ from circlefuse.batch.planning import plan_batch
 from circlefuse.cli import console
 from circlefuse.cli.c_array import files_of, notes_on
 from circlefuse.driver.mismatch import MismatchError
+from circlefuse.errors import UsageError
 from circlefuse.formats.files import format_of, require_writable
 from circlefuse.report.batch import render_batch
 from circlefuse.report.bundle import render_bundle
@@ -22,54 +23,67 @@ from circlefuse.report.text import render_report
 _Job = partial[api.Result]
 """`api.optimize` with the command's options."""
 
-_Views = list[tuple[Path, str]]
-"""The files to write beside the model, each with the method of `Result` that gives its content."""
+
+class SideFiles(NamedTuple):
+    """The files to write beside the model."""
+
+    reports: list[Path]
+    pages: list[Path]
+    trace: Path | None
+    node_data: Path | None
+    c_array: Path | None
+
+    @property
+    def paths(self) -> list[Path]:
+        return [*self.reports, *self.pages, *filter(None, [self.trace, self.node_data]), *files_of(self.c_array)]
 
 
-def run_on_one(job: _Job, model: Path, output: Path, views: _Views, c_array: Path | None, is_profiled: bool) -> None:
-
-    reports = [*(path for path, _ in views), *files_of(c_array)]
-    require_no_loss([(model, output)], reports, job.keywords)
-    for path in (output, *reports):
+def run_on_one(job: _Job, model: Path, output: Path, side_files: SideFiles, is_profiled: bool) -> None:
+    require_no_loss([(model, output)], side_files.paths, job.keywords)
+    for path in (output, *side_files.paths):
         require_writable(path)
     with console.working(f"Optimizing {model.name}") as progress:
         try:
             result = job(model, format=format_of(output), progress=progress)
         except MismatchError as mismatch:
-            for path in (path for path, view in views if view == "html"):
+            for path in side_files.pages:
                 console.write_text(path, mismatch.html())
             raise
+        result, times = _profiled(result, job) if is_profiled else (result, None)
         report = result.report()
-        times = _profile_of(result, job.keywords) if is_profiled else None
-        for path, view in views:
-            content = result.html(times) if view == "html" else getattr(result, view)()
-            console.write_text(path, content if isinstance(content, str) else console.as_json(content))
-        if c_array is not None:
-            api.save_c_array(result.model, c_array, format=result.format)
+        _write_json(report, *side_files.reports)
+        for path in side_files.pages:
+            console.write_text(path, result.html(times))
+        if side_files.trace:
+            _write_json(result.trace(), side_files.trace)
+        if side_files.node_data:
+            _write_json(result.node_data(), side_files.node_data)
+        if side_files.c_array:
+            api.save_c_array(result.model, side_files.c_array, format=result.format)
         result.save(output)  # last, so that after any error the destination is as it was
     console.show(render_report(report | {"notes": [*report["notes"], *notes_on(output)]}))
 
 
-def _profile_of(result: api.Result, options: Mapping[str, Any]) -> dict[str, Any]:
-
-    shared = {name: options[name] for name in ("inputs", "vela_options")}
-    return api.profile(result.source, result.model, on=options["target"], **shared)
+def _profiled(result: api.Result, job: _Job) -> tuple[api.Result, dict[str, Any] | None]:
+    """The result with its profile, or with a note on why it has none. That is no reason to lose it."""
+    target, inputs, vela_options = (job.keywords[name] for name in ("target", "inputs", "vela_options"))
+    try:
+        return result, api.profile(result.source, result.model, on=target, inputs=inputs, vela_options=vela_options)
+    except UsageError as error:
+        return replace(result, notes=(*result.notes, f"The page shows no times: {error}.")), None
 
 
 def run_on_bundle(job: _Job, bundle: Path, output: Path, reports: list[Path]) -> None:
-
     require_no_loss([(bundle, output)], reports, job.keywords)
     for path in reports:
         require_writable(path)
     with console.working(f"Optimizing {bundle.name}") as progress:
         listing = api.optimize_bundle(bundle, output, progress=progress, **job.keywords)
-    for path in reports:
-        console.write_text(path, console.as_json(listing))
+    _write_json(listing, *reports)
     console.show(render_bundle(listing))
 
 
 def run_on_many(job: _Job, models: list[Path], folder: Path, reports: list[Path], jobs: int | None) -> None:
-
     plan = plan_batch(models, folder)
     require_no_loss(plan.distinct_jobs, reports, job.keywords)
     to_be_made = {
@@ -87,6 +101,10 @@ def run_on_many(job: _Job, models: list[Path], folder: Path, reports: list[Path]
     summary = {"format": "circlefuse-batch", "version": 1, "models": entries, "notes": plan.notes}
     console.show(render_batch(summary))
     statuses = [console.complain(outcome.error) for outcome in outcomes if outcome.error]
-    for path in reports:
-        console.write_text(path, console.as_json(summary))
+    _write_json(summary, *reports)
     sys.exit(min(statuses, default=0))
+
+
+def _write_json(data: object, *paths: Path) -> None:
+    for path in paths:
+        console.write_text(path, console.as_json(data))

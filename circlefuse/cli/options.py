@@ -13,7 +13,7 @@ from circlefuse.errors import UsageError
 from circlefuse.limits import Limits, limited
 
 RULES, VERIFICATION = "Rules", "Verification"
-_TARGETS = "portable, xnnpack, gpu, tflm, ethos-u55, ethos-u65, ethos-u85, circle, or a FILE.py that defines one"
+TARGETS = "portable, xnnpack, gpu, tflm, ethos-u55, ethos-u65, ethos-u85, circle, or a FILE.py that defines one"
 _LIMITS = ", ".join(f"{name}={value}" for name, value in Limits()._asdict().items())
 
 
@@ -49,8 +49,11 @@ def _limit(setting: str) -> tuple[str, float]:
         raise UsageError(f"--limit takes a name and a number, such as time=600, not {setting!r}") from None
 
 
-def target_names() -> list[str]:
-    """For shell completion."""
+def target_option(help: str, section: str | None = None) -> object:
+    return Option(metavar="NAME", help=help, autocompletion=_target_names, rich_help_panel=section)
+
+
+def _target_names() -> list[str]:
     from circlefuse.targets import TARGETS
 
     return list(TARGETS)
@@ -83,15 +86,7 @@ Limit = Annotated[
     ),
 ]
 
-Target = Annotated[
-    str,
-    Option(
-        metavar="NAME",
-        help=f"The runtime to optimize for: {_TARGETS}.",
-        autocompletion=target_names,
-        rich_help_panel=RULES,
-    ),
-]
+Target = Annotated[str, target_option(f"The runtime to optimize for: {TARGETS}.", RULES)]
 Requantize = Annotated[
     bool, Option("--requantize", help="Quantized outputs need not stay bit-exact.", rich_help_panel=RULES)
 ]

@@ -15,7 +15,7 @@ def profile(
     result: Annotated[
         Path | None, Argument(metavar="RESULT", help="What optimize made of it, with origins.", readable=False)
     ] = None,
-    target: Annotated[str | None, Option(metavar="NAME", help=_TARGETS, autocompletion=options.target_names)] = None,
+    target: Annotated[str | None, options.target_option(_TARGETS)] = None,
     by: Annotated[
         Literal["op", "layer"] | None, Option(help="What a row is: by default an op, and with RESULT a source layer.")
     ] = None,
@@ -47,7 +47,4 @@ def profile(
             trace=trace,
             logs=logs,
         )
-    if as_json:
-        console.show_json(data)
-    else:
-        console.show(render_profile(data, by or ("op" if result is None else "layer"), top))
+    console.present(data, render_profile(data, by or ("op" if result is None else "layer"), top), as_json)

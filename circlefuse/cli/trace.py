@@ -26,7 +26,4 @@ def trace(
         answer = fate_of(answer, source)
     if op is not None:
         answer = made_from(answer, op)
-    if as_json:
-        console.show_json(trace_data(answer, notes))
-    else:
-        console.show(render_trace(answer, notes))
+    console.present(trace_data(answer, notes), render_trace(answer, notes), as_json)

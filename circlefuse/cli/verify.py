@@ -1,8 +1,6 @@
 import sys
 from typing import Annotated
 
-from typer import Option
-
 from circlefuse.cli import console, options, runtime_options
 
 _STATUSES = {"passed": 0, "failed": 1, "inconclusive": 3}
@@ -11,14 +9,7 @@ _STATUSES = {"passed": 0, "failed": 1, "inconclusive": 3}
 def verify(
     source: options.First,
     result: options.Second,
-    target: Annotated[
-        str,
-        Option(
-            metavar="NAME",
-            help="Also compare on the runtime of this target, or FILE.py.",
-            autocompletion=options.target_names,
-        ),
-    ] = "portable",
+    target: Annotated[str, options.target_option("Also compare on the runtime of this target.")] = "portable",
     requantize: options.Requantize = False,
     inputs: options.Inputs = None,
     labels: options.Labels = None,
@@ -50,8 +41,8 @@ def verify(
             max_accuracy_drop=max_accuracy_drop,
         )
     data = {"format": "circlefuse-verification", "version": 1, **verification.to_data()}
-    if as_json:
-        console.show_json(data)
-    else:
-        console.show(render_verification(data))
+    console.present(data, render_verification(data), as_json)
+    failure = verification.failure
+    if failure and failure.allowed == 0 and not (requantize or as_json):
+        console.show(["If B was made with --requantize, give that here too."])
     sys.exit(_STATUSES[verification.status])

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from circlefuse.ir import Model
 from circlefuse.rewrite import Declined, Pipeline, Settings, rewrite
-from circlefuse.targets import TARGETS
+from circlefuse.targets import TARGETS, Profile
+from circlefuse.targets.fit import fit_of
 from circlefuse.targets.gates.portability import NOT_PORTABLE
 
 
@@ -22,15 +23,23 @@ def _with_target_flags(declined: list[Declined], result: Model, settings: Settin
     marks = (f"the {settings.target.name} target", NOT_PORTABLE)
     names = {entry.rule for entry in declined if any(mark in entry.reason for mark in marks)}
     takers: dict[tuple[str, int, str], list[str]] = {}
-    for name, other in TARGETS.items() if names else ():
+    for other in _suited(result) if names else ():
         trial = replace(settings, pipeline=settings.pipeline.select(only=names), target=other, requantize=True)
         for patch in rewrite(result, trial)[1].patches:
-            flag = name + (" --requantize" if patch.requantizes and not settings.requantize else "")
+            flag = other.name + (" --requantize" if patch.requantizes and not settings.requantize else "")
             takers.setdefault((patch.rule, patch.subgraph, patch.root.name), []).append(flag)
     return [
         entry._replace(flag=f"--target {takers[entry[:3]][0]}") if entry.flag is None and entry[:3] in takers else entry
         for entry in declined
     ]
+
+
+def _suited(model: Model) -> Iterator[Profile]:
+    """The targets that leave at most half of a model's ops to the CPU. An NPU is no advice for a float model."""
+    count = len(list(model.compute_ops()))
+    for target in TARGETS.values():
+        if 2 * len(fit_of(model, target)["fallback"]) <= count:
+            yield target
 
 
 def _opt_in(result: Model, pipeline: Pipeline, settings: Settings, skip: Collection[str]) -> Iterator[Declined]:

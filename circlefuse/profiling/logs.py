@@ -1,5 +1,7 @@
 """Profiles that were taken on a device. The format is told by content."""
 
+from collections.abc import Sequence
+
 from rich.text import Text
 
 from circlefuse.errors import ModelError, UsageError
@@ -15,7 +17,16 @@ _READERS = (
 )
 
 
-def read_log(path: StrPath, model: Model) -> Timings:
+def read_logs(paths: Sequence[StrPath], models: Sequence[Model]) -> list[Timings]:
+    if len(paths) != len(models):
+        raise UsageError(f"give one log for each model, in their order, not {len(paths)} for {len(models)}")
+    timings = list(map(_read_log, paths, models))
+    if timings[0].unit != timings[-1].unit:
+        raise UsageError(f"the logs cannot be compared: one counts {timings[0].unit}, the other {timings[-1].unit}")
+    return timings
+
+
+def _read_log(path: StrPath, model: Model) -> Timings:
     try:
         lines = [Text.from_ansi(line).plain for line in read_text(path).splitlines()]
         for header, read in _READERS:

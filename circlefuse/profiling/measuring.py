@@ -1,9 +1,10 @@
 """Profiling on this machine, by the best means that a target has."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from circlefuse.errors import UsageError
-from circlefuse.ir import Model
+from circlefuse.ir import Model, Op
 from circlefuse.measure import Estimator, Meter, Timer
 from circlefuse.profiling import vela
 from circlefuse.profiling.alone import median_seconds, time_alone
@@ -22,16 +23,45 @@ _SHORTEST_RUN = 50e-6
 _SHORT_OP = 4e-6
 
 
-def measure(model: Model, meter: Meter, worker: Worker) -> Timings:
-    """Raises RunError if the model does not run."""
+def measure(models: Sequence[Model], meter: Meter) -> list[Timings]:
+    """Of one model, or of a source and its result."""
+    timings = []
+    for model, name in zip(models, ["the source", "the result"] if models[1:] else ["the model"], strict=True):
+        with _worker_for(name, meter) as worker:
+            timings.append(_timings(model, meter, worker))
+    if not models[1:] or not isinstance(meter, Timer):
+        return timings
+    with _worker_for("the source or the result", meter) as worker:
+        return _made_comparable(models, timings, meter, worker)
+
+
+def with_loops_corrected(times: Mapping[Op, float], overhead: float) -> dict[Op, float]:
+    """The profiler slows each call of a subgraph, so what it added to a whole run comes off the loops."""
+    looping = sum(time for op, time in times.items() if op.kind in _LOOPS)
+    kept = 1 - min(max(overhead, 0) / (looping or 1), 1)
+    return {op: time * kept if op.kind in _LOOPS else time for op, time in times.items()}
+
+
+@contextmanager
+def _worker_for(subject: str, meter: Meter) -> Iterator[Worker]:
+    try:
+        with Worker() as worker:
+            yield worker
+    except RunError as error:
+        raise UsageError(f"{subject} does not run on {meter.name}: {error}") from None
+
+
+def _timings(model: Model, meter: Meter, worker: Worker) -> Timings:
     if isinstance(meter, Estimator) and isinstance(meter.compiler, Vela):
         return vela.estimate(model, meter.compiler, worker)
     if isinstance(meter, Timer) and not meter.runtime.is_requested:
         return _timed(model, meter, worker)
-    raise UsageError(f"{meter.name} gives no time for each op; profile on the device, and give its log as --from")
+    raise UsageError(f"{meter.name} gives no time for each op; `profile --from` reads a profile from the device")
 
 
-def made_comparable(models: Sequence[Model], timings: Sequence[Timings], timer: Timer, worker: Worker) -> list[Timings]:
+def _made_comparable(
+    models: Sequence[Model], timings: Sequence[Timings], timer: Timer, worker: Worker
+) -> list[Timings]:
     """Scaled to the times of interleaved runs, since the speed of a machine drifts from one profile to the next."""
     source, result = timer.measure(models, worker)
     assert source.latency is not None
@@ -60,11 +90,8 @@ def _timed(model: Model, timer: Timer, worker: Worker) -> Timings:
     if (total := sum(event.time for event in events)) < _SHORTEST_RUN:
         return alone("the model is too fast for the microseconds that LiteRT's profiler counts")
     found = attribute(model, events)
-    if loops := [op for op in found.times if op.kind in _LOOPS]:
-        # The profiler adds much to each call of a subgraph, so loops get what the other ops leave of a plain run.
-        looping = sum(found.times[op] for op in loops)
-        left = median_seconds(runtime, path, call, timer.seconds / 2, worker) - (total - looping)
-        for op in loops:
-            found.times[op] *= min(max(left, 0) / (looping or 1), 1)
+    if any(op.kind in _LOOPS for op in found.times):
+        plain_run = median_seconds(runtime, path, call, timer.seconds / 2, worker)
+        found.times = with_loops_corrected(found.times, overhead=total - plain_run)
     notes = (_ROUNDED,) if total < _SHORT_OP * len(events) else ()
     return Timings(runtime.name, _METHOD, "seconds", found.times, found.delegated, found.unattributed, notes)

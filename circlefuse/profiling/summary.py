@@ -30,8 +30,13 @@ def summarize(model: Model, timings: Timings, trace: Trace) -> dict[str, Any]:
         "unattributed": timings.unattributed,
         "ops": ops,
         "layers": sorted(layers.values(), key=lambda entry: -entry["time"]),
-        "notes": list(timings.notes),
+        "notes": [*timings.notes, *_left_out(model)],
     }
+
+
+def _left_out(model: Model) -> list[str]:
+    others = [repr(signature.key) for signature in model.signatures if signature.subgraph]
+    return [f"Only the main graph is profiled, and not the signature {' or '.join(others)}."] if others else []
 
 
 def savings(source: _Data, result: _Data) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import RenderableType
 
 from circlefuse.report.half_precision import verdict
-from circlefuse.report.terminal import plain, table, whole
+from circlefuse.report.terminal import counted, plain, table, whole
 from circlefuse.report.text import cannot_run
 
 _VERIFIED = {"passed": "verified", "inconclusive": "not verified", "skipped": "not verified", "unchanged": "unchanged"}
@@ -33,7 +33,7 @@ def render_batch(summary: Mapping[str, Any]) -> Iterator[RenderableType]:
             yield whole(f"{entry['source']}: ", "yellow") + plain(verdict(beyond), "yellow")
     yield from (whole(note, "yellow") for note in summary["notes"])
     removed = sum(report["before"]["compute_ops"] - report["after"]["compute_ops"] for report in reports)
-    yield plain(f"{len(reports)} of {len(entries)} models written; {removed:,} compute ops removed.")
+    yield plain(f"{len(reports)} of {len(entries)} models written; {counted(removed, 'compute op')} removed.")
 
 
 def _models_of(entry: Mapping[str, Any]) -> list[Mapping[str, Any]]:

@@ -12,7 +12,8 @@ from circlefuse.report.text import render_report
 
 def render_bundle(listing: Mapping[str, Any]) -> Iterator[RenderableType]:
     """Each model's report or inspection, and then all the members."""
-    rows = table("member", "bytes", numeric=1)
+    is_optimized = any("report" in member for member in listing["members"])
+    rows = table("member", "bytes before" if is_optimized else "bytes", numeric=1)
     for member in listing["members"]:
         rows.add_row(plain(member["name"]), f"{member['bytes']:,}")
         for key, render in (("report", render_report), ("inspection", render_inspection)):

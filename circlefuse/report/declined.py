@@ -1,6 +1,7 @@
 """The rewrites that nearly applied, on the terminal."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from operator import attrgetter
 
 from rich.text import Text
 
@@ -16,9 +17,9 @@ def render_declined(declined: Sequence[Declined]) -> Iterator[Text]:
         subgraph = f" (subgraph {entries[0].subgraph})" if entries[0].subgraph else ""
         more = f" and {len(others):,} more like it" if others else ""
         yield plain(shortened(entries[0].op) + subgraph, "bold") + plain(more, "not bold")
-        for entry in sorted(entries, key=lambda entry: entry.flag is None):
-            flag = f" [{entry.flag}]" if entry.flag else ""
-            yield plain(f"    {entry.rule}: {entry.reason}") + plain(flag, "green")
+        for alike in grouped(sorted(entries, key=lambda entry: entry.flag is None), attrgetter("reason", "flag")):
+            rules, flag = ", ".join(entry.rule for entry in alike), f" [{alike[0].flag}]" if alike[0].flag else ""
+            yield plain(f"    {rules}: {alike[0].reason}") + plain(flag, "green")
     if not declined:
         yield plain("No rewrite was declined.")
 

@@ -9,14 +9,15 @@ from rich.table import Table
 from circlefuse.names import shortened
 from circlefuse.report.interface import render_interface
 from circlefuse.report.op_groups import advice, ops_by_kind
-from circlefuse.report.terminal import plain, table, whole
+from circlefuse.report.terminal import counted, plain, table, whole
 
 _Data = Mapping[str, Any]
 
 
 def render_inspection(facts: _Data) -> Iterator[RenderableType]:
+    ops = counted(facts["compute_ops"], "op")
     subgraphs = f" in {facts['subgraphs']} subgraphs" if facts["subgraphs"] > 1 else ""
-    yield plain(f"{facts['file_format']}, {facts['bytes']:,} bytes, {facts['compute_ops']:,} ops{subgraphs}", "bold")
+    yield plain(f"{facts['file_format']}, {facts['bytes']:,} bytes, {ops}{subgraphs}", "bold")
     if facts["frozen"]:
         yield plain(f"It can only be copied, since {facts['frozen']}.", "yellow")
     yield from (plain(note, "yellow") for note in facts["notes"])

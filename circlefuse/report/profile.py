@@ -16,20 +16,29 @@ _MOST_SOURCES = 4
 def render_profile(profile: _Data, by: Literal["op", "layer"], top: int) -> Iterator[RenderableType]:
     """The `top` rows that matter most, or all if that is 0, and one for the others together."""
     models, unit = profile["models"], profile["unit"]
+    prefixes = ["Source:", "Result:"] if models[1:] else [""]
     yield plain(f"On {profile['measured_on']} ({'; '.join(dict.fromkeys(model['method'] for model in models))}):")
     if profile["savings"] is not None and by == "layer":
         yield _savings(profile["savings"], models, unit, top)
     else:
-        for model in models:
+        for model, prefix in zip(models, prefixes, strict=True):
+            yield from ("", plain(prefix, "bold")) if prefix else ()
             yield (_ops if by == "op" else _layers)(model, unit, top)
-    yield from (plain(note, "yellow") for note in dict.fromkeys(note for model in models for note in model["notes"]))
+    for model, prefix in zip(models, prefixes, strict=True):
+        for note in model["notes"]:
+            if any(note not in other["notes"] for other in models):
+                yield plain(f"{prefix} {note}", "yellow")
+            elif model is models[0]:
+                yield plain(note, "yellow")
 
 
 def _ops(model: _Data, unit: str, top: int) -> Table:
     ops = sorted(model["ops"], key=lambda op: -op["time"])
-    rows = table("op", "type", "layer", "source ops", "delegated", _heading(unit), "share", numeric=2)
+    has_origins = any(_sources(op["sources"]) != str(op["index"]) for op in ops)
+    rows = table("op", "type", "layer", *["source ops"] * has_origins, "delegated", _heading(unit), "share", numeric=2)
     for op in ops[: top or None]:
-        cells = str(op["index"]), op["type"], op["layer"], _sources(op["sources"]), "yes" if op["delegated"] else "no"
+        sources = [_sources(op["sources"])] * has_origins
+        cells = op["index"], op["type"], op["layer"], *sources, "yes" if op["delegated"] else "no"
         rows.add_row(*map(plain, cells), *_time_and_share(op["time"], model, unit))
     return _with_totals(rows, ops[top or len(ops) :], model, unit, column=1)
 

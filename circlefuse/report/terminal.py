@@ -33,6 +33,10 @@ def whole(text: object, style: str = "") -> Text:
     return Text(printable(str(text)), style)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def grouped(items: Iterable[_T], key: Callable[[_T], Hashable]) -> list[list[_T]]:
     """The items that share a key, in the order of each group's first."""
     groups: dict[Hashable, list[_T]] = {}

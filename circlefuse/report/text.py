@@ -10,7 +10,7 @@ from rich.table import Table
 from circlefuse.report.half_precision import render_half_precision
 from circlefuse.report.measurements import render_tuning
 from circlefuse.report.op_groups import advice, ops_by_kind
-from circlefuse.report.terminal import plain, table, whole
+from circlefuse.report.terminal import counted, plain, table, whole
 from circlefuse.report.verification import render_verification
 
 _Data = Mapping[str, Any]
@@ -59,7 +59,7 @@ def hints(report: _Data) -> Iterator[str]:
     if _numbers(after) > _numbers(before):
         yield f"min_runtime_version rises from {before} to {after}."
     if more := report["more_with_requantize"]:
-        yield f"--requantize would allow about {more} more {'rewrite' if more == 1 else 'rewrites'}."
+        yield f"--requantize would allow about {counted(more, 'more rewrite')}."
 
 
 def _numbers(release: str) -> list[int]:

@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import RenderableType
 
 from circlefuse.report.measurements import render_delegation
-from circlefuse.report.terminal import plain
+from circlefuse.report.terminal import counted, plain
 
 _Data = Mapping[str, Any]
 
@@ -35,7 +35,7 @@ def agreement(verification: _Data) -> Iterator[str]:
     for output in sorted(accuracy["outputs"], key=lambda output: output["cosine"])[:_MOST_LINES]:
         top_1 = "" if output["top_1"] is None else f"the same top-1 in {output['top_1']:.2%}, and "
         alike = f"{top_1}a cosine similarity of {output['cosine']:.6f}"
-        yield f"On {accuracy['samples']:,} samples from {arrays}, the output {output['output']!r} has {alike}."
+        yield f"On {counted(accuracy['samples'], 'sample')} from {arrays}, the output {output['output']!r} has {alike}."
     if accuracy["labels"]:
         yield f"Accuracy by {accuracy['labels']}: {accuracy['before']:.2%} before, {accuracy['after']:.2%} after."
 

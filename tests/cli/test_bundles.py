@@ -74,6 +74,20 @@ def test_each_model_of_nested_bundles_is_optimized_and_the_rest_kept(cli, tmp_pa
     assert [m["report"]["verification"]["status"] for m in listing["members"] if "report" in m] == ["passed"] * 2
 
 
+@pytest.mark.filterwarnings("error")
+def test_odd_names_keep_their_bytes(tmp_path, model, fused):
+    """Info-ZIP and macOS write UTF-8 without saying so, and nothing forbids two members of one name."""
+    data = zipped({"folder/": b"", "folder/XX.tflite": model, "twin-1": model, "twin-2": NOTES, "C:\\\x1b[2J": NOTES})
+    data = data.replace(b"XX.tflite", "é.tflite".encode()).replace(b"twin-2", b"twin-1")
+    (tmp_path / "in.task").write_bytes(data)
+    circlefuse.optimize_bundle(tmp_path / "in.task", tmp_path / "out.task", verify=False)
+    before, after = (zipfile.ZipFile(io.BytesIO((tmp_path / f"{side}.task").read_bytes())) for side in ("in", "out"))
+    assert after.namelist() == before.namelist()
+    assert [after.read(entry) for entry in after.infolist()] == [b"", fused, fused, NOTES, NOTES]
+    assert (tmp_path / "out.task").read_bytes().count("folder/é.tflite".encode()) == 2
+    assert len(in_place((tmp_path / "out.task").read_bytes())) == 4
+
+
 def test_inspect_shows_each_model(cli, tmp_path, model):
     (tmp_path / "in.task").write_bytes(zipped({"a.tflite": model, "notes": NOTES}))
     listing = circlefuse.inspect(tmp_path / "in.task", target="tflm")

@@ -1,20 +1,19 @@
 import json
 
-import jsonschema
 import numpy as np
 import pytest
 
 from circlefuse import UsageError, bench, load, optimize, profile, save
-from circlefuse.ir import Const, SourceOp
+from circlefuse.ir import Const, Model, SourceOp
 from circlefuse.ops import Add, Conv2D, HardSwish, Mul, Pad, Tanh
 from circlefuse.profiling.attribution import attribute
 from circlefuse.profiling.layers import layer_of
+from circlefuse.profiling.measuring import with_loops_corrected
 from circlefuse.runtimes.profiler import Event
 from circlefuse.runtimes.worker import RunError, Worker
 from circlefuse.testing import model_of, randn, tensor
-from tests.conftest import ROOT
+from tests.edit.support import opaque, validate
 
-SCHEMA = json.loads((ROOT / "schema" / "profile.schema.json").read_text())
 CONV = "Convolution (NHWC, F32) IGEMM"
 
 
@@ -29,7 +28,7 @@ def lopsided():
 
 
 def checked(data):
-    jsonschema.validate(data, SCHEMA)
+    validate(data, "profile")
     for model in data["models"]:
         for rows in model["ops"], model["layers"]:
             assert sum(row["time"] for row in rows) + model["unattributed"] == pytest.approx(model["total"])
@@ -84,11 +83,37 @@ def test_ops_on_variables_cannot_run_alone(testdata, target):
     assert "READ_VARIABLE" in model["notes"][1]
     assert len(model["ops"]) == len(load(testdata / "stateful.tflite").graphs[0])
     assert model["total"] > 0
+    assert model["notes"][-1] == "Only the main graph is profiled, and not the signature 'iterate'."
 
 
 def test_the_gpu_has_no_profiler(lopsided):
     with pytest.raises(UsageError, match="no time for each op"):
         profile(lopsided, on="gpu")
+
+
+@pytest.mark.parametrize(
+    ("overhead", "expected"), [(20, [5, 5, 15]), (0, [5, 10, 30]), (-3, [5, 10, 30]), (42, [5, 0, 0])]
+)
+def test_what_the_profiler_adds_comes_off_the_loops_alone(overhead, expected):
+    x = tensor(4)
+    ops = Tanh(x), opaque("WHILE", [x], x.type), opaque("STABLEHLO_WHILE", [x], x.type)
+    corrected = with_loops_corrected(dict(zip(ops, [5, 10, 30], strict=True)), overhead)
+    assert [corrected[op] for op in ops] == expected
+
+
+def test_a_model_with_a_loop_adds_up_to_a_run_without_the_profiler(testdata, monkeypatch):
+    stateful = load(testdata / "stateful.tflite")
+    (iterate,) = (signature.subgraph for signature in stateful.signatures if signature.key == "iterate")
+    graphs = list(stateful.graphs)
+    graphs[0], graphs[iterate] = graphs[iterate], graphs[0]
+    kinds = [op.kind for op in graphs[0].nodes()]
+    events = [Event(kind, 1.0 if kind == "WHILE" else 0.125, node) for node, kind in enumerate(kinds)]
+    call = Worker.call
+    monkeypatch.setattr(Worker, "call", lambda w, f, *a: events if f.__name__ == "profile_events" else call(w, f, *a))
+    monkeypatch.setattr("circlefuse.profiling.measuring.median_seconds", lambda *_: 0.125 * len(kinds))
+    [model] = checked(profile(load(Model(graphs)), on="builtin"))["models"]
+    assert "WHILE" in kinds
+    assert [op["time"] for op in model["ops"]] == [0.125] * len(kinds)
 
 
 def times_of(expression, *events):

@@ -358,3 +358,12 @@ def test_the_command_profiles_both_models_for_the_page(cli, tmp_path):
     page = (tmp_path / "report.html").read_text("utf-8")
     assert "Time, ms" in page
     assert '"share":' in page
+
+
+def test_a_model_that_cannot_be_profiled_is_written_with_a_note(cli, tmp_path):
+    (tmp_path / "t.py").write_text("from circlefuse.targets import Profile\nTARGET = Profile('t', (), lambda op: 1)")
+    options = "--target", "t.py", "--no-verify", "--report", "r.html", "--profile"
+    shown = cli("optimize", TESTDATA / "convnet.tflite", "-o", "out.tflite", *options).stdout
+    assert "The page shows no times: there is no way to measure on 't'" in shown
+    assert "The page shows no times" in (tmp_path / "r.html").read_text("utf-8")
+    assert (tmp_path / "out.tflite").exists()
