@@ -80,6 +80,7 @@ class _Reader:
         self._nesting = 0
         self._highest_rank = current_limits().rank
         self._pure: set[Graph] = set()
+        self._ill_formed: dict[Op, Op] = {}  # the record that each of these opaque ops would have had
         self._used_blobs: set[Blob | None] = {None}
         self._reasons_to_copy = [f"it holds {what}, which is newer than circlefuse" for what in decoder.unknown]
 
@@ -96,6 +97,7 @@ class _Reader:
         check_calls(graphs)
         signatures = list(map(self._read_signature, wire.pop("signature_defs", ())))
         for graph in graphs:
+            self._restore_records(graph)
             self._reasons_to_copy += [f"it is not in execution order: {fault}" for fault in order_faults(graph)][:1]
             find_spare_tensors(graph)
         wire["source_codes"] = [(code.kind, code.version) for code in self._codes.values()]
@@ -234,16 +236,24 @@ class _Reader:
         if op is not None:
             assign(op, outputs=outputs)
         if op is None or not (isinstance(op, Decode) or settle_types(op)):
-            was_ill_formed = op is not None
-            op = Opaque(inputs, kind, has_effect)
+            record, op = op, Opaque(inputs, kind, has_effect)
             assign(op, outputs=outputs)
-            if not was_ill_formed:
+            if record is None:
                 settle_types(op)
+            else:
+                self._ill_formed[op] = record
         self._require_rank(outputs)  # as inferred
         if isinstance(op, Linear) and op.is_hybrid and isinstance(op.weights, Const):
             assign(op.weights, is_packed=op.weights.is_packed or op.weights.type.dtype is UINT8)  # signed, in old files
         assign(op, _wire=wire, version=version, origin=Origin((SourceOp.of(kind, outputs, subgraph, position),)))
         return op
+
+    def _restore_records(self, graph: Graph) -> None:
+        """An op may only have seemed ill-formed, by the stored shape of an input that its caller has since belied."""
+        for op in graph.nodes() if self._ill_formed else ():
+            if (record := self._ill_formed.get(op)) and not all(tensor.type.ranked for tensor in op.input_tensors):
+                assign(record, _wire=op._wire, version=op.version, origin=op.origin)
+                graph._replace([op], {record: graph.position(op)})
 
     def _link(self, wire: Wire, tensors: Numbered[Tensor]) -> None:
         """Turn the indices and offsets that an operator holds into what they stand for."""

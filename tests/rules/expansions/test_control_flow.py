@@ -30,6 +30,7 @@ from circlefuse.targets import without_ops
 from circlefuse.targets.portable import GENERIC
 from circlefuse.testing import applies, declines, randn, tensor
 from tests.edit.support import graph_of, opaque
+from tests.formats import bindings
 from tests.rules.expansions.support import EXPAND, run
 
 STRAIGHT = GENERIC.refusing(without_ops("WHILE", "IF"))
@@ -178,3 +179,13 @@ def test_a_rule_may_take_over_an_op_with_its_variable():
     target = GENERIC.refusing(lambda op: "too wide" if op.kind == "RNN" and op.inputs[0].type.size > 4 else None)
     result = applies(Legalize("expand", [spell_out]), source, target=target)
     assert [op.kind for op in result.ops() if op.has_effect] == ["RESHAPE", "RNN"]
+
+
+def test_a_body_whose_inputs_are_stored_without_shapes_is_unrolled_with_them():
+    stored = bindings.unpack(to_bytes(recurrent(3)))
+    for declared in (declared for graph in stored.subgraphs[1:] for declared in graph.tensors if not declared.buffer):
+        declared.shape, declared.hasRank = [], False
+    for declared in stored.subgraphs[0].tensors:
+        declared.hasRank = False
+    result = applies(EXPAND, load(bindings.pack(stored)), target=STRAIGHT)
+    assert all(op.type.is_static for op in result.ops())
