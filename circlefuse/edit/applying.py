@@ -1,6 +1,6 @@
 """Making a plan come true: pin, cut, change the layout, simplify, change types, name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -32,9 +32,10 @@ def apply_plan(draft: Model, plan: Plan, worker: Worker) -> Applied:
     footprint = _footprint(model)
     names = {index: [tensor.name for tensor in model.graphs[index]._declared] for index in plan.entries}
     sides = [_metadata_side(model.graphs[0], side, plan.entries[0].ports[side]) for side in SIDES]
+    notes = [note for index in plan.entries for note in _mend_signatures(Boundary(model, index))]
     if plan.pins_shapes:
         pin_shapes(model, _pinned(model, plan), worker)
-    notes = [note for index, entry in plan.entries.items() for note in _arrange(model, index, entry)]
+    notes += [note for index, entry in plan.entries.items() for note in _arrange(model, index, entry)]
     for index, entry in plan.entries.items():
         _change_layouts(Boundary(model, index), entry)
     if plan.pins_shapes or any(port.to_nhwc for e in plan.entries.values() for ps in e.ports.values() for port in ps):
@@ -79,6 +80,20 @@ def _pinned(model: Model, plan: Plan) -> dict[int, Mapping[Tensor, tuple[int, ..
         index: {model.graphs[index]._declared[tensor]: shape for tensor, shape in entry.shapes.items()}
         for index, entry in plan.entries.items()
     }
+
+
+def _mend_signatures(boundary: Boundary) -> Iterator[str]:
+    """A tool that renumbers tensors may leave a signature's output on an inner one, which LiteRT cannot return."""
+    for signature in boundary.signatures:
+        stray = [port for port in signature.outputs if port.tensor not in boundary.graph.outputs]
+        unnamed = set(boundary.graph.outputs).difference(port.tensor for port in signature.outputs)
+        if len(stray) == len(unnamed) == 1:
+            mended = Port(stray[0].name, unnamed.pop())
+            boundary.set_signature_ports(signature, "output", [mended if p in stray else p for p in signature.outputs])
+            yield (
+                f"The signature {signature.key!r} gave the inner tensor {stray[0].tensor.name!r} as {mended.name!r}. "
+                f"It now gives the output {mended.tensor.name!r}."
+            )
 
 
 def _arrange(model: Model, index: int, entry: Entry) -> list[str]:

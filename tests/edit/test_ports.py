@@ -5,10 +5,10 @@ import pytest
 
 from circlefuse import ops
 from circlefuse.api.editing import edit_interface
-from circlefuse.api.files import load
+from circlefuse.api.files import load, to_bytes
 from circlefuse.edit import applying, element_types, layouts
 from circlefuse.errors import UsageError, VerificationError
-from circlefuse.ir import INT8, Const, Quantization, TensorType
+from circlefuse.ir import INT8, Const, Port, Quantization, TensorType
 from circlefuse.ops import vector
 from circlefuse.testing import model_of, randn, tensor
 from tests.edit.support import (
@@ -23,6 +23,7 @@ from tests.edit.support import (
     serve,
     verified,
 )
+from tests.formats import bindings
 
 QUANT = Quantization.of(0.03, -5)
 
@@ -237,3 +238,12 @@ def test_a_signature_that_does_not_follow_is_caught(monkeypatch):
     monkeypatch.setattr(applying.Boundary, "set_signature_ports", lambda *_: None)
     with pytest.raises(VerificationError, match="signature 'serve' does not lead to the input 'c'"):
         edit_interface(two_by_two(), rename={"a": "c"})
+
+
+def test_a_signature_that_names_an_inner_tensor_in_place_of_the_output_is_mended():
+    x = tensor(-1, 4)
+    stored = bindings.unpack(to_bytes(named_model({"x": x}, {"y": ops.Neg(ops.Tanh(x))})))
+    stored.signatureDefs[0].outputs[0].tensorIndex = stored.subgraphs[0].operators[0].outputs[0]
+    edited = verified(load(bindings.pack(stored)), batch=1)
+    assert edited.model.signatures[0].outputs == (Port("Y", edited.model.graphs[0].outputs[0]),)
+    assert "It now gives the output" in edited.notes[0]
