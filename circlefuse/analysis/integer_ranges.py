@@ -69,7 +69,7 @@ def _of_result(op: Op, of: Ranges) -> Range:
             return Range(-of(op.a).peak, of(op.a).peak, True)
         case ops.Fill():
             return of(op.value)
-        case _ if op.kind == "CUMSUM" and first.type.is_static:
+        case ops.Cumsum() if first.type.is_static:
             return of(first).times(_below(first.type))
         case _ if op.kind == "RANGE":
             return Range.covering(map(of, op.input_tensors[:2]))

@@ -128,9 +128,36 @@ class ReduceProd(Reduction):
     may_overflow = True
 
 
+@record("CUMSUM", "CumsumOptions")
+class Cumsum(Op):
+    may_overflow = True
+
+    x: Value
+    axis: Value
+    exclusive: bool = False
+    reverse: bool = False
+
+    def infer(self) -> TensorType:
+        return self.x.type
+
+    @property
+    def data_operands(self) -> tuple[Value, ...]:
+        return (self.x,)
+
+    def evaluate(self, *data: Array) -> Array:
+        (axis,) = integers(self.axis)
+        order = slice(None, None, -1 if self.reverse else 1)
+        terms = np.moveaxis(data[0], axis, 0)[order]
+        if self.exclusive:
+            terms = np.concatenate([np.zeros_like(terms[:1]), terms[:-1]])
+        return np.moveaxis(terms.cumsum(0)[order], 0, axis)
+
+
 @record()
 class ArgExtreme(Op):
     """The index of the first greatest or least element along one axis."""
+
+    formula: ClassVar[Callable[..., Any]]
 
     x: Value
     axis: Value
@@ -145,13 +172,19 @@ class ArgExtreme(Op):
     def data_operands(self) -> tuple[Value, ...]:
         return (self.x,)
 
+    def evaluate(self, *data: Array) -> Array:
+        require(not np.isnan(data[0]).any())  # kernels differ on it
+        return np.asarray(type(self).formula(data[0], integers(self.axis)[0]))
+
 
 @record("ARG_MAX", "ArgMaxOptions")
-class ArgMax(ArgExtreme): ...
+class ArgMax(ArgExtreme):
+    formula = staticmethod(np.argmax)
 
 
 @record("ARG_MIN", "ArgMinOptions")
-class ArgMin(ArgExtreme): ...
+class ArgMin(ArgExtreme):
+    formula = staticmethod(np.argmin)
 
 
 @record()

@@ -3,19 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from circlefuse import ops
 from circlefuse.analysis.groups import connected
 from circlefuse.analysis.integer_ranges import fits, integer_ranges
-from circlefuse.ir import INT32, INT64, Const, DType, Graph, Op, Tensor, TensorType, Value, require
+from circlefuse.ir import INT32, INT64, Const, Graph, Op, Tensor, TensorType, Value, require
 from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rewrite.match import is_rewritable
+from circlefuse.rules.expansions.operands import cast
 
 # Their int32 kernels give the same numbers as their int64 ones, wherever those fit.
 _NARROWABLE = (
     ops.Movement, ops.Concatenation, ops.Pack, ops.Fill, ops.OneHot, ops.Elementwise, ops.Select, ops.Reduction,
-    ops.ArgExtreme, ops.ShapeOf,
+    ops.Cumsum, ops.ArgExtreme, ops.ShapeOf,
 )  # fmt: skip
 
 
@@ -32,10 +31,10 @@ def narrow_to_int32(_: Op, m: Match, *, region: Sequence[Op] = ()) -> Replacemen
     for op in region:
         for tensor in filter(_is_wide, m.take(op).input_tensors):
             if tensor not in narrow:
-                narrow[tensor] = _cast(tensor, INT32)
+                narrow[tensor] = cast(tensor, INT32)
         values = _narrowed(op, [narrow.get(value, value) for value in op.inputs])
         for tensor, value in zip(op.outputs, values, strict=True):
-            narrow[tensor], results[tensor] = value, _cast(value, tensor.type.dtype)
+            narrow[tensor], results[tensor] = value, cast(value, tensor.type.dtype)
     return results
 
 
@@ -54,7 +53,7 @@ def _is_wide(tensor: Tensor) -> bool:
 
 
 def _is_narrowable(op: Op) -> bool:
-    return (isinstance(op, _NARROWABLE) or op.kind in ("CUMSUM", "RANGE")) and is_rewritable(op)
+    return (isinstance(op, _NARROWABLE) or op.kind == "RANGE") and is_rewritable(op)
 
 
 def _narrowed(op: Op, operands: Sequence[Value | None]) -> list[Value]:
@@ -62,18 +61,10 @@ def _narrowed(op: Op, operands: Sequence[Value | None]) -> list[Value]:
     new = op.with_inputs(operands)
     match new:
         case ops.Cast():
-            return [_cast(new.x, types[0].dtype)]
+            return [cast(new.x, types[0].dtype)]
         case ops.ArgExtreme():
             new = replace(new, output_type=INT32)
         case ops.ShapeOf():
             new = replace(new, out_type=INT32)
     new = new.typed(*types)
     return [new.result(index) for index in range(len(types))]
-
-
-def _cast(x: Value, dtype: DType) -> Value:
-    if x.type.dtype is dtype:
-        return x
-    if isinstance(x, Const) and dtype is INT32:
-        return Const.from_raw(x.raw.astype(np.int32))
-    return ops.Cast(x, x.type.dtype, dtype).typed(TensorType(x.type.shape, dtype))

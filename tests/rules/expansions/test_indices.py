@@ -9,7 +9,7 @@ from circlefuse.ir import BOOL, FLOAT32, INT32, INT64, Const
 from circlefuse.passes.pipeline import PIPELINE
 from circlefuse.testing import applies, declines, randn, tensor
 from circlefuse.testing.graphs import model_of
-from tests.rules.simplify.support import cast, opaque
+from tests.rules.simplify.support import cast
 
 NARROW = PIPELINE.select(only=["narrow_to_int32", "merge_casts"])
 
@@ -39,7 +39,7 @@ def wrapped_by_select(x):
 
 
 def positions(mask):
-    return opaque("CUMSUM", (counts := cast(mask, INT64)).type, counts, Const(0))
+    return ops.Cumsum(cast(mask, INT64), Const(0))
 
 
 def wide_ops(model):

@@ -43,6 +43,9 @@ FOLDS = {
     "activation": lambda: ops.Add(randn(8), randn(8), ops.Activation.RELU),
     "dense": lambda: dense(randn(2, 8)),
     "mean": lambda: ops.Mean(randn(3, 4), vector((0,))),
+    "running sum": lambda: ops.Cumsum(randn(3, 4), Const(-1)),
+    "sum of the rest": lambda: ops.Cumsum(randn(3, 4), Const(0), exclusive=True, reverse=True),
+    "arg max": lambda: cast(ops.ArgMax(Const([[1.0, 3.0, 3.0], [2.0, 0.0, 2.0]]), Const(1)), image().type.dtype),
     "gelu": lambda: ops.Gelu(randn(8)),
     "softmax": lambda: ops.Softmax(randn(2, 4), 0.5),
     "pad": lambda: ops.MirrorPad(randn(3, 4), Const([[1, 1], [2, 0]])),
@@ -103,7 +106,7 @@ def test_a_subgraph_folds_up_to_the_op_that_would_enlarge_the_file():
 
 
 def test_a_subgraph_folds_up_to_an_op_without_a_formula():
-    unknown = opaque("CUMSUM", TensorType((32, 64)), interpolated(), Const(1))
+    unknown = opaque("MATRIX_SET_DIAG", TensorType((32, 64)), interpolated(), randn(32))
     assert len(list(applies(SUBGRAPHS, ops.Sub(tensor(32, 64), ops.Neg(unknown))).ops())) == 3
 
 
