@@ -200,6 +200,13 @@ def test_exponentials_do_not_overflow(formula):
     mended(formula(tensor(*SHAPE)), rows(1, 12, 20, 40))
 
 
+def test_the_log_sum_exp_of_a_masked_row_is_no_nan():
+    result = applies(MENDING, Log(Sum(Exp(tensor(2, 4)), vector((1,)))))
+    masked, plain = in_float(result, np.float32([[-np.inf] * 4, [0] * 4]))
+    assert masked < -1e38
+    assert plain == pytest.approx(np.log(4))
+
+
 KEPT = np.tri(8, 64, -1, np.float32)[None]  # nothing of the first row
 PADDING = np.ones((1, 8, 64), np.float32) * (np.arange(64) > 2)
 

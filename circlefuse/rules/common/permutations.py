@@ -18,6 +18,11 @@ def identity(rank: int) -> Permutation:
     return tuple(range(rank))
 
 
+def matrix_transpose(rank: int) -> Permutation:
+    """Swaps the last two axes."""
+    return (*range(rank - 2), rank - 1, rank - 2)
+
+
 def inverse(permutation: Permutation) -> Permutation:
     return tuple(map(permutation.index, range(len(permutation))))
 

@@ -10,7 +10,7 @@ from circlefuse.ops.axes import product, with_dim
 from circlefuse.ops.transposed import as_convolution
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.common.affine import sums_exactly
-from circlefuse.rules.common.permutations import transposed
+from circlefuse.rules.common.permutations import matrix_transpose, transposed
 from circlefuse.rules.common.reshaping import in_shape, tiled
 from circlefuse.rules.layout.matmul import as_dense
 from circlefuse.rules.rank.merging import with_batch_as_rows
@@ -166,5 +166,4 @@ def _without_flags(op: ops.BatchMatMul, a: Value, adj_x: bool, b: Value, adj_y: 
 
 
 def _matrix_transposed(x: Value) -> Value:
-    rank = x.type.rank
-    return transposed(x, (*range(rank - 2), rank - 1, rank - 2))
+    return transposed(x, matrix_transpose(x.type.rank))

@@ -8,6 +8,7 @@ from circlefuse.ops.axes import normalized, with_dim
 from circlefuse.rewrite import Match, rule
 
 _WIDEST_SLICED = 8
+_ROUNDED_POSITIONS = "kernels round the positions of its pixels in their own ways"
 
 
 @rule(exact=True)
@@ -57,9 +58,12 @@ def resize_to_gather(op: ops.ResizeNearestNeighbor, m: Match) -> Value:
     for axis in (2, 1):
         old, new = op.x.type.shape[axis], op.type.shape[axis]
         is_whole = min(old, new) > 0 and new % old == 0 and not op.align_corners
-        require(is_whole, "kernels round the positions of its pixels in their own ways")
+        require(is_whole, _ROUNDED_POSITIONS)
+        sources = np.arange(new, dtype=np.int32) // (new // old)
+        reached = np.arange(new, dtype=np.float32) * np.float32(old / new)  # 41·(1/41) falls short of 1
+        require(op.half_pixel_centers or np.array_equal(np.floor(reached), sources), _ROUNDED_POSITIONS)
         if new > old:
-            result = ops.Gather(result, Const(np.arange(new, dtype=np.int32) // (new // old)), axis)
+            result = ops.Gather(result, Const(sources), axis)
     return result
 
 

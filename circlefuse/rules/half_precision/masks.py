@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlefuse import ops
-from circlefuse.analysis.ranges import GREATEST_HALF, constant_range
+from circlefuse.analysis.ranges import GREATEST_FLOAT, GREATEST_HALF, constant_range
 from circlefuse.ir import FLOAT32, Const, Decline, Value, require
 from circlefuse.ops import Abs, Add, Maximum, Minimum, Mul, ReduceMin, SelectV2, Softmax, Sub, vector
 from circlefuse.rewrite import Match
@@ -21,7 +21,6 @@ from circlefuse.rules.half_precision.scaling import mending
 
 _DEPTH = 2.0**15  # masked logits are set to minus this, and the others are kept above minus half of it
 _ABSORBING = 2.0**29  # added to a float32 of this size, an ordinary logit is lost
-_GREATEST_FLOAT = float(np.finfo(np.float32).max)
 _MOST_STEPS = 6
 _FURTHER_MASK = "its logits may hold another mask"
 _Select = ops.Select | SelectV2
@@ -127,7 +126,7 @@ def _unmoved_mask(value: Value, m: Match) -> _Mask:
             continue
         if isinstance(op, Mul):
             require(math.isfinite(number))
-            most = _GREATEST_FLOAT / abs(number)  # the product saturates there, and so must the level
+            most = GREATEST_FLOAT / abs(number)  # the product saturates there, and so must the level
             return _Mask(other if _is_huge(most) else Minimum(Maximum(other, Const(-most)), Const(most)), number)
         require(scalar_operand(other, None) == 0)
         return _Mask(op.with_inputs([Const(np.ones(mine.type.shape)) if v is mine else v for v in op.inputs]), number)

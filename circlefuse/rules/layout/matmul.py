@@ -18,7 +18,7 @@ from circlefuse.ops import (
 )
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.common.affine import PORTABLE_RANK, AffineOp, affine, affine_chain, folded, sums_exactly
-from circlefuse.rules.common.permutations import Permutation, inverse, is_reshape, permuted, reshaped_layout
+from circlefuse.rules.common.permutations import inverse, is_reshape, matrix_transpose, permuted, reshaped_layout
 
 _DEEPEST = 6
 
@@ -40,7 +40,7 @@ def absorb_transpose_before_matmul(op: BatchMatMul, m: Match) -> Value:
 def absorb_transpose_after_matmul(op: Transpose, m: Match) -> Value:
     """transpose(a·b)  ⇒  bᵀ·aᵀ, by the flags"""
     product = m.absorb(op.x, BatchMatMul)
-    require(op.permutation == _swap(op.type.rank))
+    require(op.permutation == matrix_transpose(op.type.rank))
     require(product.a.type.dtype is product.b.type.dtype and not isinstance(product.b, Const))
     m.exact = sums_exactly(product)
     return replace(product, a=product.b, b=product.a, adj_x=not product.adj_y, adj_y=not product.adj_x)
@@ -93,17 +93,13 @@ def fold_scale_through_matmul(op: Mul | Div, m: Match) -> Value:
     return new
 
 
-def _swap(rank: int) -> Permutation:
-    return (*range(rank - 2), rank - 1, rank - 2)
-
-
 def _untransposed(value: Value, m: Match) -> Value:
     """`value` with its last two axes swapped, if that takes no transpose."""
     reshaping = m.peek(value, Reshaping)
     transpose = m.peek(reshaping.x if reshaping else value, Transpose)
     if transpose is None:
         raise Decline
-    shape, swap = value.type.shape, _swap(value.type.rank)
+    shape, swap = value.type.shape, matrix_transpose(value.type.rank)
     layout = inverse(transpose.permutation)
     if reshaping is not None:
         layout = reshaped_layout(layout, transpose.type.shape, shape)

@@ -35,9 +35,9 @@ from circlefuse.ops import (
 from circlefuse.passes.pipeline import PIPELINE
 from circlefuse.rules.expansions import pads
 from circlefuse.targets.portable import GENERIC
-from circlefuse.testing import applies, declines, randn, tensor
+from circlefuse.testing import applies, declines, model_of, randn, tensor
 from tests.edit.support import opaque
-from tests.rules.expansions.support import EXPAND, expands, stays
+from tests.rules.expansions.support import EXPAND, expands, run, stays
 
 EVERYTHING = PIPELINE.select()
 
@@ -123,3 +123,9 @@ def test_a_resize_by_whole_factors(half_pixel_centers):
     x = tensor(1, 7, 5, 2)
     expands(ResizeNearestNeighbor(x, vector((21, 10)), half_pixel_centers=half_pixel_centers), [Gather, Gather])
     stays(pads.resize_to_gather, ResizeNearestNeighbor(x, vector((10, 10))), "their own ways")
+
+
+def test_a_resize_whose_kernel_misses_the_start_of_a_block_stays():
+    y = ResizeNearestNeighbor(tensor(1, 2, 1, 1), vector((82, 1)))
+    assert run(model_of(y), np.float32([0, 1]).reshape(1, 2, 1, 1)).sum() == 40
+    stays(pads.resize_to_gather, y, "their own ways")
