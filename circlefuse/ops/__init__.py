@@ -61,6 +61,7 @@ from circlefuse.ops.elementwise import (
     Unary,
     clamp,
 )
+from circlefuse.ops.generating import Fill, OneHot, ShapeOf
 from circlefuse.ops.joining import Concatenation, Pack, Split, SplitV, Unpack
 from circlefuse.ops.linear import (
     BatchMatMul,
@@ -74,39 +75,31 @@ from circlefuse.ops.linear import (
 from circlefuse.ops.movement import (
     BroadcastTo,
     ExpandDims,
-    Fill,
     Movement,
-    OneHot,
     Reshape,
     Reshaping,
-    ShapeOf,
     Squeeze,
     Tile,
     Transpose,
     reshape,
     vector,
 )
-from circlefuse.ops.normalization import L2Normalization, LogSoftmax
+from circlefuse.ops.normalization import L2Normalization, LogSoftmax, Softmax
 from circlefuse.ops.pads import BatchToSpace, MirrorPad, MirrorPadMode, Pad, Padded, PadV2, SpaceToBatch
+from circlefuse.ops.pools import AveragePool2D, MaxPool2D, Pool
 from circlefuse.ops.reduction import (
     ArgExtreme,
     ArgMax,
     ArgMin,
-    AveragePool2D,
     Cumsum,
-    MaxPool2D,
     Mean,
-    Pool,
     ReduceMax,
     ReduceMin,
     ReduceProd,
     Reduction,
-    Resize,
-    ResizeBilinear,
-    ResizeNearestNeighbor,
-    Softmax,
     Sum,
 )
+from circlefuse.ops.resizing import Resize, ResizeBilinear, ResizeNearestNeighbor
 from circlefuse.ops.slicing import Gather, GatherNd, Slice, StridedSlice, strided_slice
 from circlefuse.ops.volume import Conv3D
 from circlefuse.ops.window import Padding, Pair, Window, Windowed

@@ -1,4 +1,4 @@
-"""Ops that normalize along the last axis. SOFTMAX is with the reductions, and Circle's own norms with its other ops."""
+"""Ops that normalize along the last axis. Circle's own norms are with its other ops."""
 
 import numpy as np
 
@@ -18,6 +18,18 @@ class _AlongLastAxis(Op):
     def axis_map(self) -> AxisMap:
         require(self.x.type.rank)
         return AxisMap.of([self.x]).pinned(-1, Use.MIXED)
+
+
+@record("SOFTMAX", "SoftmaxOptions")
+class Softmax(_AlongLastAxis):
+    fixed_range = 0.0, 1.0
+
+    beta: float = 1.0
+
+    def evaluate(self, *data: Array) -> Array:
+        x = real(data[0])
+        powers = np.exp(self.beta * (x - x.max(-1, keepdims=True)))
+        return np.asarray(powers / powers.sum(-1, keepdims=True))
 
 
 @record("LOG_SOFTMAX")
