@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from circlefuse.collector import collector_paused
 from circlefuse.driver.rewritten import Memory
 from circlefuse.driver.tuning import Tuning
 from circlefuse.errors import UsageError
@@ -47,6 +48,7 @@ class Result:
     _compiled: dict[str, Any] | None = field(default=None, repr=False)
     """The compiler's command that `memory` holds for, and its cycles before and after."""
 
+    @collector_paused()
     def report(self) -> dict[str, Any]:
         """The run as data, in the format of schema/report.schema.json."""
         sizes = size_of(pieces_of(self.source)), size_of(self._pieces)

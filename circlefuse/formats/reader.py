@@ -180,7 +180,8 @@ class _Reader:
                 if i not in computed:
                     undefined.add(tensor)
                 continue
-            tensor._unpack = unpacked
+            if tensor.is_packed or tensor.type.dtype.numpy is None:
+                tensor._unpack = unpacked
             # Compressed and compiled models keep other things in their buffers.
             if not self._reasons_to_copy and (fault := buffer_fault(tensor)):
                 raise ModelError(f"the file is damaged: {fault}")

@@ -79,10 +79,9 @@ _PLAIN_TYPES = (BOOL, FLOAT32, INT8, UINT8, INT16, INT32, INT64)
 
 def required_version(op: Op) -> int:
     """The lowest version whose kernel has all that this op uses."""
-    if op._required_version is None:
+    if (version := op._required_version) is None:
         initialize(op, "_required_version", version := _required_version(op))
-        return version
-    return op._required_version
+    return version
 
 
 def _required_version(op: Op) -> int:

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from circlefuse.analysis.ranges import effective_activation, is_implied
 from circlefuse.ir import Const, Decline, Graph, Model, Op, Tensor, Value, require
-from circlefuse.ir.sealed import assign
+from circlefuse.ir.sealed import assign, initialize
 from circlefuse.ops import Activation, Fusable, activation_of
 
 _A = TypeVar("_A")
@@ -23,10 +23,10 @@ LONGEST_PATH = 16
 def is_rewritable(op: Op) -> bool:
     """Whether rules may see an op: it is pure, and its tensors are of known rank and sane size."""
     if not op._is_cleared:
-        for tensor in (*op.outputs, *op.input_tensors):
+        for tensor in op.outputs + op.input_tensors:
             if not tensor.type.ranked or tensor.type.longest_axis > _LONGEST_AXIS:
                 return False
-        op._is_cleared = not op.has_effect
+        initialize(op, "_is_cleared", not op.has_effect)
     return op._is_cleared
 
 
