@@ -1,10 +1,9 @@
 """What delegates took, what `bench` measured and what tuning kept, on the terminal."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from rich.console import RenderableType
-from rich.table import Table
 
 from circlefuse.report.op_groups import ops_by_kind
 from circlefuse.report.terminal import plain, table
@@ -15,7 +14,8 @@ _Data = Mapping[str, Any]
 def render_delegation(delegation: _Data) -> Iterator[RenderableType]:
     placements = {side: delegation[side] for side in ("before", "after")}
     rows = table("", *placements, numeric=2)
-    _add_placements(rows, list(placements.values()))
+    for cells in placement_rows(placements.values()):
+        rows.add_row(*cells)
     yield plain(f"On {delegation['runtime']}:", "bold")
     yield rows
     yield from _fallbacks(placements)
@@ -34,8 +34,8 @@ def render_bench(bench: _Data) -> Iterator[RenderableType]:
         rows.add_row("cycles", *(f"{model['cycles']:,}" for model in models), style="bold")
     rows.add_row(f"{bench['memory_name']}, bytes", *(f"{model['memory']:,}" for model in models))
     placements = {f"in {label}": m["placement"] for label, m in zip(labels, models, strict=True) if m["placement"]}
-    if placements:
-        _add_placements(rows, list(placements.values()))
+    for cells in placement_rows(placements.values()) if placements else ():
+        rows.add_row(*cells)
     yield plain(f"On {bench['measured_on']} ({bench['method']}):")
     yield rows
     yield from _fallbacks(placements)
@@ -76,10 +76,10 @@ def render_tuning(tuning: _Data) -> Iterator[RenderableType]:
         yield plain(f"In all: {measured}{outcome['reason']}", "bold")
 
 
-def _add_placements(rows: Table, placements: Sequence[_Data]) -> None:
-    rows.add_row("delegated ops", *(f"{placement['delegated']:,}" for placement in placements))
-    rows.add_row("partitions", *(f"{placement['partitions']:,}" for placement in placements))
-    rows.add_row("CPU fallbacks", *(f"{len(placement['fallbacks']):,}" for placement in placements))
+def placement_rows(placements: Collection[_Data]) -> Iterator[tuple[str, ...]]:
+    yield "delegated ops", *(f"{placement['delegated']:,}" for placement in placements)
+    yield "partitions", *(f"{placement['partitions']:,}" for placement in placements)
+    yield "CPU fallbacks", *(f"{len(placement['fallbacks']):,}" for placement in placements)
 
 
 def _fallbacks(placements: Mapping[str, _Data]) -> Iterator[RenderableType]:

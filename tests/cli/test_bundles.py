@@ -77,8 +77,8 @@ def test_each_model_of_nested_bundles_is_optimized_and_the_rest_kept(cli, tmp_pa
 @pytest.mark.filterwarnings("error")
 def test_odd_names_keep_their_bytes(tmp_path, model, fused):
     """Info-ZIP and macOS write UTF-8 without saying so, and nothing forbids two members of one name."""
-    data = zipped({"folder/": b"", "folder/XX.tflite": model, "twin-1": model, "twin-2": NOTES, "C:\\\x1b[2J": NOTES})
-    data = data.replace(b"XX.tflite", "é.tflite".encode()).replace(b"twin-2", b"twin-1")
+    data = zipped({"folder/": b"", "folder/XX.tflite": model, "same-1": model, "same-2": NOTES, "C:\\\x1b[2J": NOTES})
+    data = data.replace(b"XX.tflite", "é.tflite".encode()).replace(b"same-2", b"same-1")
     (tmp_path / "in.task").write_bytes(data)
     circlefuse.optimize_bundle(tmp_path / "in.task", tmp_path / "out.task", verify=False)
     before, after = (zipfile.ZipFile(io.BytesIO((tmp_path / f"{side}.task").read_bytes())) for side in ("in", "out"))

@@ -10,12 +10,14 @@ from string import Template
 from typing import Any, NamedTuple
 
 from circlefuse.ir import Model, Op
+from circlefuse.names import shortened
 from circlefuse.report import half_precision
-from circlefuse.report.op_groups import advice, groups_of
-from circlefuse.report.page.figures import VERDICTS, headline, measurements
+from circlefuse.report.op_groups import advice
+from circlefuse.report.page.figures import VERDICTS, headline, measurements, ops_by_kind
 from circlefuse.report.page.graphs import Callees, draw
 from circlefuse.report.page.marks import blamed_node, legend, mark_fallbacks, mark_times
 from circlefuse.report.page.markup import Markup, folded, row, signed, table, tag, text, trend
+from circlefuse.report.terminal import with_short_names
 from circlefuse.report.text import cannot_run, hints
 from circlefuse.report.verification import agreement, caveats, described
 from circlefuse.rewrite import Journal
@@ -75,11 +77,9 @@ def _notes(run: Run) -> Iterator[str]:
 
 
 def _unsupported(report: _Data) -> str:
-    groups = groups_of(report["unsupported"])
-    rows = [row(ops[0]["kind"], ops[0]["reason"], ops[0]["name"], f"{len(ops):,}") for ops in groups]
-    listed = table(("Op", "Why", "The first", "Count"), rows, "")
-    edits = (tag("p", line) for line in advice(report["unsupported"]))
-    return tag("section", tag("h2", cannot_run(report)), listed, *edits) if rows else ""
+    if not (ops := report["unsupported"]):
+        return ""
+    return tag("section", tag("h2", cannot_run(report)), ops_by_kind(ops), *(tag("p", line) for line in advice(ops)))
 
 
 def _beyond_half(report: _Data) -> str:
@@ -133,8 +133,8 @@ def _declined(journal: Journal, ids: Mapping[Op, int]) -> Iterator[str]:
     by_rule: dict[str, list[Markup]] = {}
     for op, refusals in journal.refusals.items():
         for rule, _, name, reason, flag in refusals.values():
-            link = tag("button", name, data_node=str(ids[op])) if op in ids else name
-            by_rule.setdefault(rule, []).append(row(link, reason, tag("code", flag or "")))
+            link = tag("button", shortened(name), title=name, data_node=str(ids[op])) if op in ids else shortened(name)
+            by_rule.setdefault(rule, []).append(row(link, with_short_names(reason), tag("code", flag or "")))
     for rule, rows in sorted(by_rule.items()):
         listed = table(("Op", "Reason", "Allowed by"), rows, "reasons")
         content = tag("div", tag("small", journal.formulas.get(rule, "")), listed)

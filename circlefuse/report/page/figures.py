@@ -1,9 +1,10 @@
 """What was measured, on the page: its headline, and the tables of delegates and of tuning."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from circlefuse.report.measurements import milliseconds, with_interval
+from circlefuse.names import shortened
+from circlefuse.report.measurements import milliseconds, placement_rows, with_interval
 from circlefuse.report.op_groups import groups_of
 from circlefuse.report.page.markup import Markup, row, signed, table, tag, trend
 
@@ -46,6 +47,17 @@ def measurements(report: _Data) -> Iterator[str]:
         yield _tuning(report["tuning"])
 
 
+def ops_by_kind(ops: Sequence[_Data]) -> Markup:
+    """A row for each kind and reason, with a button that finds its first op."""
+    has_reasons = any(op.get("reason") for op in ops)
+    rows = []
+    for first, *others in groups_of(ops):
+        why = [first.get("reason") or ""] * has_reasons
+        finder = tag("button", shortened(first["name"]), title=first["name"], data_search=first["name"])
+        rows.append(row(first["kind"], *why, finder, f"{len(others) + 1:,}"))
+    return table(("Op", *["Why"] * has_reasons, "The first", "Count"), rows, "ops")
+
+
 def _change(label: str, old: float, new: float, spelled: Callable[[float], str] = "{:,.0f}".format) -> Markup:
     change = tag("small", signed((new - old) / old, ".1%") if old else "", class_=trend(old, new))
     return _figure(label, f"{spelled(old)} → {spelled(new)} ", change)
@@ -56,27 +68,12 @@ def _figure(label: str, *content: str, style: str = "") -> Markup:
 
 
 def _delegation(delegation: _Data) -> Markup:
-    sides = delegation["before"], delegation["after"]
-    counts = [
-        row("delegated ops", *(f"{side['delegated']:,}" for side in sides)),
-        row("partitions", *(f"{side['partitions']:,}" for side in sides)),
-        row("CPU fallbacks", *(f"{len(side['fallbacks']):,}" for side in sides)),
-    ]
-    fallbacks = [
-        row(side, ops[0]["kind"], ops[0].get("reason") or "", _finder(ops[0]["name"]), f"{len(ops):,}")
-        for side in ("before", "after")
-        for ops in groups_of(delegation[side]["fallbacks"])
-    ]
-    return tag(
-        "section",
-        tag("h2", f"On {delegation['runtime']}"),
-        table(("", "Before", "After"), counts, "numbers"),
-        table(("On the CPU", "Op", "Why", "The first", "Count"), fallbacks, "") if fallbacks else "",
-    )
-
-
-def _finder(name: str) -> Markup:
-    return tag("button", name, data_search=name)
+    counts = (row(*cells) for cells in placement_rows([delegation["before"], delegation["after"]]))
+    parts = [table(("", "Before", "After"), counts, "numbers")]
+    for side in ("before", "after"):
+        if fallbacks := delegation[side]["fallbacks"]:
+            parts += [tag("h3", f"CPU fallbacks {side}"), ops_by_kind(fallbacks)]
+    return tag("section", tag("h2", f"On {delegation['runtime']}"), *parts)
 
 
 def _tuning(tuning: _Data) -> Markup:
