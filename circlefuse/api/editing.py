@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from circlefuse.api.files import ModelLike, load, save, to_bytes
-from circlefuse.api.inspecting import outline
+from circlefuse.driver.inspection import outline
 from circlefuse.edit import Request, apply_plan, check_edit, make_plan
 from circlefuse.errors import VerificationError
 from circlefuse.formats.files import StrPath

@@ -1,1 +1,1 @@
-"""Runs the engine for `optimize` and `explain`, with verification, tuning and the goal for memory around it."""
+"""The work behind the public functions, on arguments that `api` has read. Most of it is a run of `optimize`."""

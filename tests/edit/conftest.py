@@ -2,7 +2,8 @@ from contextlib import nullcontext
 
 import pytest
 
-from circlefuse.api import differences, editing
+from circlefuse.api import editing
+from circlefuse.driver import differences
 from circlefuse.testing.worker import shared_worker
 
 
