@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +14,8 @@ from circlefuse.ir import Array, Graph, Model, Tensor, TensorType
 from circlefuse.ir.sealed import assign
 from circlefuse.ir.types import may_be_equal
 from circlefuse.runtimes.litert import BUILTIN, XNNPACK
-from circlefuse.runtimes.observing import Interpreting, Staged, shapes_after, values_after
+from circlefuse.runtimes.observing import Interpreting, capture, shapes_after
+from circlefuse.runtimes.runnable import Runnable
 from circlefuse.runtimes.runtime import Call
 from circlefuse.runtimes.worker import RunError, Worker
 from circlefuse.verify import probes
@@ -38,28 +38,22 @@ def check_edit(source: Model, result: Model, plan: Plan, worker: Worker, samples
         return [Check("the model", "", "inconclusive", f"the source does not run: {error}")]
 
 
-class _Run(NamedTuple):
-    subject: str
-    calls: list[Call]
-    values: _Values
-
-
 class _Checker:
     def __init__(self, source: Model, result: Model, plan: Plan, worker: Worker) -> None:
-        self._source, self._result, self._plan, self._worker = source, result, plan, worker
-        self._staged_source = Staged.of(source, "source", worker)
-        self._staged_result = Staged.of(result, "result", worker)
-        self._is_cut = plan.entries[0].is_cut
+        self._source, self._result, self._plan = source, result, plan
+        self._before, self._after = Runnable(source, "source", worker), Runnable(result, "result", worker)
+        self._before.path(BUILTIN)  # written before its inputs are pinned
 
     def checks(self, samples: Samples | None) -> Iterator[Check]:
-        for trial in self._trials(samples):
-            yield self._compare(trial, BUILTIN)
-            if not self._is_cut:  # a delegate keeps its inner tensors to itself
-                yield self._compare(trial, XNNPACK)
-            if self._plan.pins_shapes and (check := self._check_shapes(trial)):
+        for trial, values in self._trials(samples):
+            yield self._compare(trial, values, BUILTIN)
+            if not self._plan.entries[0].is_cut:  # a delegate keeps its inner tensors to itself
+                yield self._compare(trial, values, XNNPACK)
+            if self._plan.pins_shapes and (check := self._check_shapes(self._translated(trial, values))):
                 yield check
 
-    def _trials(self, samples: Samples | None) -> list[_Run]:
+    def _trials(self, samples: Samples | None) -> list[tuple[Trial, _Values]]:
+        """Each with what the source computes in it on the builtin kernels."""
         source, unpinned = self._source, probes.probe_calls(self._source, probes.Style())
         for index, entry in self._plan.entries.items():
             for place, shape in entry.shapes.items():
@@ -85,14 +79,14 @@ class _Checker:
                 )
         return trials
 
-    def _probed(self, subject: str, style: probes.Style) -> _Run:
+    def _probed(self, subject: str, style: probes.Style) -> tuple[Trial, _Values]:
         rng = np.random.default_rng(0)
         return self._trial(
             subject, [self._representable(call, rng) for call in probes.probe_calls(self._source, style)]
         )
 
-    def _trial(self, subject: str, calls: list[Call]) -> _Run:
-        return _Run(subject, calls, self._observe(calls, BUILTIN))
+    def _trial(self, subject: str, calls: list[Call]) -> tuple[Trial, _Values]:
+        return Trial(subject, calls), self._observe(calls, BUILTIN)
 
     def _representable(self, call: Call, rng: "np.random.Generator | None" = None) -> Call:
         """The source gets only numbers that a newly quantized input can hold; with `rng`, from all of its range."""
@@ -107,30 +101,30 @@ class _Checker:
         return Call(call.signature, inputs)
 
     def _observe(self, calls: Sequence[Call], runtime: Interpreting) -> _Values:
-        watched = []
-        for call in calls:
-            graph, entry = self._entry(self._source, call)
-            watched.append([graph._declared[port.source] for ports in entry.ports.values() for port in ports])
-        path, addresses = self._staged_source
-        places = [[addresses[tensor] for tensor in tensors] for tensors in watched]
-        runs = self._worker.call(values_after, runtime, path, calls, places, self._is_cut)
+        """The source's inputs, and the tensors that the result's inputs and outputs stand for."""
+        planned = [
+            tensor
+            for index, entry in self._plan.entries.items()
+            for port in (*entry.ports["input"], *entry.ports["output"])
+            if (tensor := self._source.graphs[index]._declared[port.source]) not in self._source.graphs[index].inputs
+        ]
         return [
-            dict(zip(tensors, run, strict=True)) | {t: call.inputs[key] for key, t in _fed(self._source, call).items()}
-            for call, tensors, run in zip(calls, watched, runs, strict=True)
+            values | {tensor: call.inputs[key] for key, tensor in _fed(self._source, call).items()}
+            for call, values in zip(calls, capture(self._before, calls, planned, runtime), strict=True)
         ]
 
-    def _translated(self, trial: _Run) -> list[Call]:
+    def _translated(self, trial: Trial, values: _Values) -> list[Call]:
         calls = []
-        for call, values in zip(trial.calls, trial.values, strict=True):
+        for call, held in zip(trial.calls, values, strict=True):
             (before, entry), (after, _) = self._entry(self._source, call), self._entry(self._result, call)
             planned, inputs = dict(zip(after.inputs, entry.ports["input"], strict=True)), {}
             for key, tensor in _fed(self._result, call).items():
                 origin = before._declared[planned[tensor].source]
-                inputs[key] = translation.to_result(values[origin], origin.type, planned[tensor])
+                inputs[key] = translation.to_result(held[origin], origin.type, planned[tensor])
             calls.append(Call(call.signature, inputs))
         return calls
 
-    def _compare(self, trial: _Run, runtime: Interpreting) -> Check:
+    def _compare(self, trial: Trial, on_builtin: _Values, runtime: Interpreting) -> Check:
         entries = [self._entry(self._source, call) for call in trial.calls]
         tensors = [[graph._declared[port.source] for port in entry.ports["output"]] for graph, entry in entries]
 
@@ -138,30 +132,31 @@ class _Checker:
             return by_output(tensors, ([held[t] for t in ports] for ports, held in zip(tensors, values, strict=True)))
 
         def judged(got: Outputs) -> Check:
-            calls = Trial(trial.subject, trial.calls)
-            return judge(calls, runtime, outputs(wanted), got, self._allowed, lambda: [outputs(trial.values)])
+            return judge(trial, runtime, outputs(wanted), got, self._allowed, lambda: [outputs(on_builtin)])
 
         try:
-            wanted = trial.values if runtime is BUILTIN else self._observe(trial.calls, runtime)
+            wanted = on_builtin if runtime is BUILTIN else self._observe(trial.calls, runtime)
         except RunError as error:
             return Check(trial.subject, runtime.name, "inconclusive", f"the source does not run: {error}")
         try:
-            check = judged(by_output(tensors, self._result_outputs(trial, runtime, wanted)))
+            calls = self._translated(trial, on_builtin)
+            check = judged(by_output(tensors, self._result_outputs(calls, runtime, wanted)))
         except RunError as error:
             return Check(trial.subject, runtime.name, "failed", f"the source runs and the result does not: {error}")
         if check.status == "failed" and judged(outputs(self._observe(trial.calls, runtime))).status == "failed":
             return Check(trial.subject, runtime.name, "inconclusive", "its outputs differ from run to run")
         return check
 
-    def _result_outputs(self, trial: _Run, runtime: Interpreting, wanted: _Values) -> Iterator[list[Array]]:
+    def _result_outputs(self, calls: Sequence[Call], runtime: Interpreting, wanted: _Values) -> Iterator[list[Array]]:
         """For each call, in the source's types and layout."""
-        path, addresses = self._staged_result
-        places = [[addresses[t] for t in self._entry(self._result, call)[0].outputs] for call in trial.calls]
-        runs = self._worker.call(values_after, runtime, path, self._translated(trial), places)
-        for call, run, held in zip(trial.calls, runs, wanted, strict=True):
-            graph, entry = self._entry(self._source, call)
-            ports = [(port, graph._declared[port.source]) for port in entry.ports["output"]]
-            yield [translation.to_source(v, p, t.type, held[t]) for (p, t), v in zip(ports, run, strict=True)]
+        outputs = [tensor for graph in entry_graphs(self._result).values() for tensor in graph.outputs]
+        for call, got, held in zip(calls, capture(self._after, calls, outputs, runtime), wanted, strict=True):
+            (before, entry), (after, _) = self._entry(self._source, call), self._entry(self._result, call)
+            ports = [(port, before._declared[port.source]) for port in entry.ports["output"]]
+            yield [
+                translation.to_source(got[tensor], port, origin.type, held[origin])
+                for tensor, (port, origin) in zip(after.outputs, ports, strict=True)
+            ]
 
     @cached_property
     def _allowed(self) -> Tolerance:
@@ -171,15 +166,14 @@ class _Checker:
         is_rounded = any(t not in graph.inputs and t.type.quant is None and p.quant is not None for t, p in inputs)
         return for_encodings(self._source, self._result, is_rounded)
 
-    def _check_shapes(self, trial: _Run) -> Check | None:
+    def _check_shapes(self, calls: Sequence[Call]) -> Check | None:
         """LiteRT works shapes out afresh, so right outputs say nothing of those that the file declares."""
-        path, addresses = self._staged_result
         try:
-            runs = self._worker.call(shapes_after, path, self._translated(trial))
+            runs = shapes_after(self._after, calls)
         except RunError:
             return None  # comparing the outputs has shown that
         for tensor in (tensor for op in self._result.ops() for tensor in op.outputs if declares_rank(tensor)):
-            for shape in {run[addresses[tensor]] for run in runs if addresses.get(tensor) in run}:
+            for shape in {run[tensor] for run in runs if tensor in run}:
                 if not may_be_equal(declared_type(tensor).shape, shape):
                     detail = f"{tensor.name!r} is declared as {declared_type(tensor)}, and runs as {list(shape)}"
                     return Check("the declared shapes", BUILTIN.name, "failed", detail)

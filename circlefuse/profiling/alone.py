@@ -9,16 +9,14 @@ import numpy as np
 from circlefuse.formats.subgraphs import called_by
 from circlefuse.ir import Array, Const, Model, Op, Tensor
 from circlefuse.profiling.timings import Timings, delegated_ops
-from circlefuse.runtimes.litert import BUILTIN
-from circlefuse.runtimes.observing import values_after
+from circlefuse.runtimes.observing import capture
 from circlefuse.runtimes.placement import compute_ops
-from circlefuse.runtimes.runnable import stage
+from circlefuse.runtimes.runnable import Runnable, stage
 from circlefuse.runtimes.runtime import Call, Runtime
 from circlefuse.runtimes.stopwatch import time_rounds
 from circlefuse.runtimes.worker import RunError, Worker
 from circlefuse.verify import probes
 from circlefuse.verify.excerpts import excerpt
-from circlefuse.verify.watching import OnCpu
 
 
 def time_alone(model: Model, runtime: Runtime, call: Call, seconds: float, worker: Worker, why: str) -> Timings:
@@ -32,7 +30,7 @@ def time_alone(model: Model, runtime: Runtime, call: Call, seconds: float, worke
         operands = _operands(model, op)
         if not all(tensor in values for tensor in operands):
             continue
-        inputs = Call(None, {str(index): values[tensor] for index, tensor in enumerate(operands)})
+        inputs = Call.of(values[tensor] for tensor in operands)
         with suppress(RunError):
             part = stage(_model_of(model, op, operands), runtime.format, "alone", worker)
             times[op] = median_seconds(runtime, part, inputs, seconds / 2 / len(ops), worker)
@@ -70,8 +68,7 @@ def _operand_values(model: Model, call: Call, worker: Worker) -> Mapping[Tensor,
     operands = dict.fromkeys(tensor for op in compute_ops(model) for tensor in _operands(model, op))
     tensors = [tensor for tensor in operands if tensor.type.dtype.numpy is not None]  # no handle of a variable, say
     with suppress(RunError):
-        path, addresses = OnCpu.of(model, tensors, "observed", worker)
-        return dict(zip(tensors, worker.call(values_after, BUILTIN, path, [call], [addresses], True)[0], strict=True))
+        return capture(Runnable(model, "observed", worker), [call], tensors)[0]
     rng = np.random.default_rng(0)
     return {tensor: probes.probe(tensor, probes.Style(), rng) for tensor in tensors}
 

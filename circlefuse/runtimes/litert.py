@@ -66,8 +66,8 @@ class BuiltinKernels(Runtime):
 class Xnnpack(Runtime):
     name = "XNNPACK"
 
-    def open(self, path: str) -> InterpreterSession:
-        return InterpreterSession(path, "AUTO")
+    def open(self, path: str, **options: Any) -> InterpreterSession:
+        return InterpreterSession(path, "AUTO", **options)
 
     def place(self, path: str, call: Call) -> Placement:
         return self.open(path).placement(call)

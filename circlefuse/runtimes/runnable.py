@@ -6,6 +6,7 @@ from circlefuse.errors import ConversionError
 from circlefuse.formats import write_model
 from circlefuse.ir import Array, Format, Graph, Model
 from circlefuse.ir.build import Placer, expressions
+from circlefuse.runtimes.placement import Placement
 from circlefuse.runtimes.runtime import Call, Runtime
 from circlefuse.runtimes.worker import RunError, Worker
 
@@ -26,6 +27,9 @@ class Runnable:
 
     def run(self, runtime: Runtime, calls: Sequence[Call]) -> list[list[Array]]:
         return self.worker.call(runtime.run, self.path(runtime), calls)
+
+    def place(self, runtime: Runtime, call: Call) -> Placement | None:
+        return self.worker.call(runtime.place, self.path(runtime), call)
 
 
 def stage(model: Model, format: Format, name: str, worker: Worker) -> str:

@@ -1,7 +1,7 @@
 """What a runtime is. Its methods are called in the worker."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 from circlefuse.runtimes.placement import Placement
@@ -16,6 +16,11 @@ class Call(NamedTuple):
 
     signature: str | None
     inputs: "dict[str, Array]"
+
+    @classmethod
+    def of(cls, values: "Iterable[Array]") -> "Call":
+        """A call of the main graph."""
+        return cls(None, {str(position): value for position, value in enumerate(values)})
 
 
 class Session(Protocol):
@@ -48,6 +53,11 @@ class Runtime(ABC):
     @property
     def extra(self) -> "Extra | None":
         return None
+
+    @property
+    def absence(self) -> str | None:
+        """Why it cannot be used, if its extra is not installed."""
+        return self.extra and self.extra.absence
 
     @abstractmethod
     def open(self, path: str) -> Session: ...

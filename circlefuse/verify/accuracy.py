@@ -1,19 +1,21 @@
 """How often two models agree on the user's samples, and how often each is right."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from circlefuse.errors import UsageError
-from circlefuse.ir import Array, Model, Tensor
-from circlefuse.ir.encoding import dequantize
+from circlefuse.ir import Array, Model
 from circlefuse.runtimes.litert import XNNPACK
 from circlefuse.runtimes.runnable import Runnable
 from circlefuse.runtimes.worker import RunError, Worker
 from circlefuse.verify.labels import Labels, label_arrays, load_labels
 from circlefuse.verify.outcome import Accuracy, Agreement, Check, Verification
 from circlefuse.verify.samples import Samples, samples_of
+from circlefuse.verify.tolerance import real_values
 
 
 def require_measurable(samples: Samples | None, labels: Labels | None, max_drop: float | None) -> None:
@@ -39,46 +41,71 @@ def with_accuracy(
         if labels is None or verification.failure:
             return verification  # its checks say what does not run
         raise UsageError(f"the accuracy cannot be measured, since a model does not run: {error}") from None
-    checks = verification.model
-    if max_drop is not None and accuracy.before is not None and accuracy.after is not None:
-        drop = round(100 * (accuracy.before - accuracy.after), 9)
-        detail = f"it changes by {-drop or 0:+.2f} points; a drop of {max_drop:g} is allowed"
-        checks = (*checks, Check("the accuracy", XNNPACK.name, "failed", detail)) if drop > max_drop else checks
-    return replace(verification, model=checks, accuracy=accuracy)
+    checks = () if max_drop is None else _checks_of_drop(accuracy, max_drop)
+    return replace(verification, model=(*verification.model, *checks), accuracy=accuracy)
+
+
+def _checks_of_drop(accuracy: Accuracy, max_drop: float) -> Iterator[Check]:
+    """There is none for a drop that is within the limit, and could have been past it."""
+    assert accuracy.before is not None
+    assert accuracy.after is not None
+    drop = round(100 * (accuracy.before - accuracy.after), 9)
+    if drop > max_drop:
+        detail = f"it changes by {-drop:+.2f} points; a drop of {max_drop:g} is allowed"
+        yield Check("the accuracy", XNNPACK.name, "failed", detail)
+    elif 100 * accuracy.before <= max_drop:
+        detail = f"the source gets only {accuracy.before:.2%} right, so no result could drop by more than {max_drop:g}"
+        yield Check("the accuracy", XNNPACK.name, "inconclusive", f"{detail} points; do the labels fit the samples?")
+
+
+class _Scores(NamedTuple):
+    """An output of the source and of the result, with a row for each sample."""
+
+    name: str
+    before: Array
+    after: Array
 
 
 def _measure(models: Sequence[Model], samples: Samples, labels: Labels | None) -> Accuracy:
     arrays, calls = samples_of(models[0], samples)
     with Worker() as worker:
         runs = [Runnable(model, f"scored-{i}", worker).run(XNNPACK, calls) for i, model in enumerate(models)]
-    agreements, decisions, count = [], [], len(calls)
+    agreements, scored = [], []
     for index, tensor in enumerate(models[0].graphs[0].outputs):
-        before, after = ([_real(outputs[index], tensor) for outputs in run] for run in runs)
+        before, after = ([real_values(outputs[index], tensor.type) for outputs in run] for run in runs)
         if before[0].dtype.kind in "biuf" and [a.shape for a in before] == [a.shape for a in after]:
             top_1 = None
-            if (scores := _scores(before)) is not None and (others := _scores(after)) is not None:
-                decisions.append((scores, others))
-                top_1 = float(np.mean(scores.argmax(axis=1) == others.argmax(axis=1))) if scores.shape[1] > 1 else None
+            if (ours := _rows(before)) is not None and (theirs := _rows(after)) is not None:
+                scored.append(_Scores(tensor.name, ours, theirs))
+                top_1 = float(np.mean(_top(ours) == _top(theirs))) if ours.shape[1] > 1 else None
             agreements.append(Agreement(tensor.name, top_1, float(np.mean(list(map(_cosine, before, after))))))
-    accuracy = Accuracy(count, tuple(arrays), tuple(agreements))
-    if labels is None:
-        return accuracy
-    if not decisions:
-        raise UsageError("--labels needs an output with a score for each class, or with the class itself")
-    scores, others = decisions[0]
-    name, classes = load_labels(labels, len(scores), arrays)
-    if scores.shape[1] > 1 and classes.max() >= scores.shape[1]:
-        raise UsageError(f"a label is {classes.max()}, and the model has {scores.shape[1]} classes, counted from 0")
-    is_probability = bool(((scores >= 0) & (scores <= 1)).all())
-    was, now = (float(np.mean(_decided(rows, is_probability) == classes)) for rows in (scores, others))
-    return replace(accuracy, samples=len(scores), labels=name, before=was, after=now)
+    accuracy = Accuracy(len(calls), tuple(arrays), tuple(agreements))
+    return accuracy if labels is None else _by_best_output(accuracy, scored, labels)
 
 
-def _real(value: Array, tensor: Tensor) -> Array:
-    return value if tensor.type.quant is None else dequantize(value, tensor.type.quant)
+def _by_best_output(accuracy: Accuracy, scored: Sequence[_Scores], labels: Labels) -> Accuracy:
+    """An embedding or a box looks like scores too. The labels belong to the output that gets most of them right."""
+    fitting, misfits = [], []
+    for scores in scored:
+        try:
+            fitting.append(_with_labels(accuracy, scores, labels))
+        except UsageError as error:
+            misfits.append(error)
+    if fitting:
+        return max(fitting, key=lambda each: each.before or 0)
+    raise next(iter(misfits), UsageError("--labels needs an output with a score for each class, or the class itself"))
 
 
-def _scores(values: Sequence[Array]) -> Array | None:
+def _with_labels(accuracy: Accuracy, scores: _Scores, labels: Labels) -> Accuracy:
+    name, classes = load_labels(labels, len(scores.before), accuracy.arrays)
+    before, after, count = _decisions(scores)
+    if classes.max() >= count:
+        raise UsageError(f"a label is {classes.max()}, and the model has {count} classes, counted from 0")
+    was, now = float(np.mean(before == classes)), float(np.mean(after == classes))
+    return replace(accuracy, samples=len(classes), labels=name, before=was, after=now, output=scores.name)
+
+
+def _rows(values: Sequence[Array]) -> Array | None:
     """A row for each sample, if an output has only a batch axis and a class axis."""
     if any(sum(size > 1 for size in value.shape[1:]) > 1 or value.size != values[0].size for value in values):
         return None
@@ -87,17 +114,30 @@ def _scores(values: Sequence[Array]) -> Array | None:
     return np.reshape(values, (len(values) * rows, -1)) if values[0].size else None
 
 
-def _decided(scores: Array, is_probability: bool) -> Array:
-    """A single number is the class itself, or a probability or a logit for class 1."""
-    if scores.shape[1] > 1:
-        return np.asarray(scores.argmax(axis=1))
-    return scores[:, 0] if scores.dtype.kind != "f" else scores[:, 0] > (0.5 if is_probability else 0)
+def _decisions(scores: _Scores) -> tuple[Array, Array, float]:
+    """The class that each model gives each sample, and how many classes there are.
+
+    A single number is the class itself if it is always whole, and else a probability or a logit for class 1.
+    """
+    _, before, after = scores
+    if before.shape[1] > 1:
+        return _top(before), _top(after), before.shape[1]
+    before, after = before[:, 0].astype(np.float64), after[:, 0].astype(np.float64)
+    if np.array_equal(before, np.abs(np.rint(before))) and (scores.before.dtype.kind != "f" or before.max() > 1):
+        return before, after, math.inf
+    threshold = 0.0 if ((before < 0) | (before > 1)).any() else 0.5
+    return np.heaviside(before - threshold, 0), np.heaviside(after - threshold, 0), 2
+
+
+def _top(scores: Array) -> Array:
+    """The class with the highest score. It is NaN, which equals no class, where a score is."""
+    return np.where(np.isnan(scores).any(axis=1), np.nan, scores.argmax(axis=1))
 
 
 def _cosine(a: Array, b: Array) -> float:
-    """Where either is no number, equal values count for nothing and unequal ones make it 0."""
+    """Where either is no number, equal values count for nothing and unequal ones make it 0. So does nothing but NaN."""
     is_finite = np.isfinite(a) & np.isfinite(b)
-    if not np.array_equal(a[~is_finite], b[~is_finite], equal_nan=a.dtype.kind == "f"):
+    if not np.array_equal(a[~is_finite], b[~is_finite], equal_nan=True) or (a.size and np.isnan(a).all()):
         return 0.0
     x, y = a[is_finite].astype(np.float64), b[is_finite].astype(np.float64)
     size = float(np.linalg.norm(x) * np.linalg.norm(y))

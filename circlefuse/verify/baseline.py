@@ -53,13 +53,14 @@ class Baseline:
         self._was_stopped = False
         """A runtime that took one trial passed a limit on another, so larger ones are not worth trying."""
         self._style: Style | None = None
+        self._result: Runnable | None = None
 
     @cached_property
     def trials(self) -> list[Trial]:
         """Those that every runtime makes: on the user's samples or the first probe, and at other sizes."""
         model = self.source.model
         trials = [] if self._samples is None else [Trial("your samples", sample_calls(model, self._samples))]
-        if self._samples is not None and len(model.signatures) < 2:
+        if self._samples is not None and [signature.subgraph for signature in model.signatures] in ([], [0]):
             return trials
         try:
             self._style, first = probes.first_that_runs(model, self._styles, partial(self._tried, "the model"))
@@ -90,6 +91,14 @@ class Baseline:
             self._outputs[trial, runtime] = self._left_out.get(runtime) or self._run_source(trial, runtime)
         return self._outputs[trial, runtime]
 
+    def runnable(self, model: Model) -> Runnable:
+        """The source or a result, which is written once for all runtimes. Only the latest result keeps its files."""
+        if model is self.source.model:
+            return self.source
+        if self._result is None or self._result.model is not model:
+            self._result = Runnable(model, f"result-of-{self._name}", self._worker)
+        return self._result
+
     def run(self, model: Runnable, trial: Trial, runtime: Runtime) -> Outputs | str:
         """The outputs of the source or of a result, or why it does not run."""
         try:
@@ -109,7 +118,7 @@ class Baseline:
 
     def compare(self, result: Model, allowed: Tolerance, by_definition: Tolerance | None = None) -> list[Check]:
         """One check for each of `trials` on each runtime, and for hybrid ops one more with float weights."""
-        runnable = Runnable(result, f"result-of-{self._name}", self._worker)
+        runnable = self.runnable(result)
         checks = [self._check(runnable, trial, runtime, allowed) for trial in self.trials for runtime in self.runtimes]
         if self._samples is None and not any(check.status == "failed" for check in checks):
             checks = self._with_further_trials(checks, runnable, allowed)
@@ -200,7 +209,7 @@ class Baseline:
         try:
             check = self._judged(result, trial, runtime, wanted, allowed)
         except LimitError as error:
-            return Check(trial.subject, runtime.name, "inconclusive", f"left out, since {error}")
+            return Check.left_out(trial.subject, runtime.name, error)
         return replace(check, probes=(trial.inputs,) if trial.inputs else ())
 
     def _judged(self, result: Runnable, trial: Trial, runtime: Runtime, wanted: Outputs, allowed: Tolerance) -> Check:
@@ -218,9 +227,11 @@ class Baseline:
                 return Check(trial.subject, runtime.name, "inconclusive", "its outputs differ from run to run")
         return check
 
-    def _alternatives(self, trial: Trial, runtime: Runtime, allowed: Tolerance) -> list[Outputs]:
-        nudged = self.run(self.source, trial.nudged(allowed), runtime)
-        return [*self.known_outputs(trial), *([] if isinstance(nudged, str) else [nudged])]
+    def _alternatives(self, trial: Trial, runtime: Runtime, allowed: Tolerance) -> Iterator[Outputs]:
+        """What the source gives on inputs that differ by rounding, and then on the other kernels."""
+        if not isinstance(nudged := self.run(self.source, trial.nudged(allowed), runtime), str):
+            yield nudged
+        yield from self.known_outputs(trial)
 
     def _against_definition(self, trial: Trial, runtime: Runtime, wanted: Outputs, got: Outputs) -> Check | None:
         """The check for a source that the runtime computes wrongly; None for any other."""

@@ -5,9 +5,7 @@ It says nothing of a branch that the probes may not take, or of an output that i
 
 from collections.abc import Iterable
 
-import numpy as np
-
-from circlefuse.ir import Array, Graph, Model, Op, SourceOp, Tensor
+from circlefuse.ir import Graph, Model, Op, SourceOp, Tensor
 from circlefuse.ir.origin import sources_of
 from circlefuse.ops import Composite
 from circlefuse.verify.trials import Outputs, varies
@@ -15,16 +13,12 @@ from circlefuse.verify.trials import Outputs, varies
 
 def unwitnessed(source: Model, runs: Iterable[Outputs]) -> set[SourceOp]:
     """The source ops that no telling output is known to depend on."""
-    telling = {tensor for run in runs for tensor, values in run.items() if varies(list(map(_finite, values)))}
+    telling = {tensor for run in runs for tensor, values in run.items() if varies(values)}
     seen: set[Op] = set()
     for graph in source.graphs:
         for tensor in graph.exposed & telling:
             _add_upstream(graph, tensor, seen)
     return set(sources_of(op.origin for op in source.compute_ops() if op not in seen))
-
-
-def _finite(array: Array) -> Array:
-    return np.where(np.isfinite(array), array, 0) if array.dtype.kind == "f" else array
 
 
 def _add_upstream(graph: Graph, tensor: Tensor, seen: set[Op]) -> None:

@@ -14,8 +14,7 @@ from circlefuse.verify import tolerance
 from circlefuse.verify.baseline import Baseline
 from circlefuse.verify.outcome import Check, Delegation
 from circlefuse.verify.tolerance import Tolerance
-from circlefuse.verify.trials import judge
-from circlefuse.verify.validation import HALF_PRECISION, PLAUSIBLE, RuntimeBaseline, require_delegated
+from circlefuse.verify.validation import HALF_PRECISION, PLAUSIBLE, RuntimeBaseline, require_delegated, unblamed
 
 _NOTHING = Placement(0, 0, ())
 
@@ -32,15 +31,14 @@ class DeviceBaseline(RuntimeBaseline):
         """The rewrites may be what makes the model run here."""
 
     def compare(self, result: Model, allowed: Tolerance) -> list[Check]:
-        check = self._against_cpu(result)
+        check = self._check_on_device(result)
         if check.status != "failed" or (result is not self._cpu.source.model and self._is_right_on_source):
             return [check]
         has_loaded = result in self._placements
         if self.runtime.is_requested:
             error = VerificationError if has_loaded else UsageError
             raise error(f"neither the source nor the result passes on {self.runtime.name}: {check.detail}")
-        warning = f"Do not use the model on {self.runtime.name}: {check.detail}. Its source is no better there."
-        return [replace(check, status="inconclusive", warning=warning if has_loaded else None)]
+        return [unblamed(check) if has_loaded else replace(check, status="inconclusive")]
 
     def delegation(self, result: Model) -> Delegation | None:
         require_delegated(self.runtime, after := self._placements.get(result), "the result")
@@ -51,26 +49,25 @@ class DeviceBaseline(RuntimeBaseline):
 
     @cached_property
     def _is_right_on_source(self) -> bool:
-        return self._against_cpu(self._cpu.source.model).status == "passed"
+        return self._check_on_device(self._cpu.source.model).status == "passed"
 
-    def _against_cpu(self, model: Model) -> Check:
-        runtime, trial, runnable = self.runtime, self._trials[0], self._runnable(model)
-        if not trial.calls or not (on_cpu := self._cpu.known_outputs(trial)):
+    def _check_on_device(self, model: Model) -> Check:
+        runtime, trial, runnable = self.runtime, self._trials[0], self._cpu.runnable(model)
+        if not trial.calls or not self._cpu.known_outputs(trial):
             return Check(trial.subject, runtime.name, "inconclusive", "there are no outputs of the CPU to compare with")
         try:
-            placement = runnable.worker.call(runtime.place, runnable.path(runtime), trial.calls[0])
+            placement = runnable.place(runtime, trial.calls[0])
             if placement is None or not placement.delegated:
                 return Check(trial.subject, runtime.name, "inconclusive", "it took no op, so all ran on the CPU")
             self._placements[model] = placement
             got = self._cpu.run(runnable, trial, runtime)
         except LimitError as error:
-            return Check(trial.subject, runtime.name, "inconclusive", f"left out, since {error}")
+            return Check.left_out(trial.subject, runtime.name, error)
         except RunError as error:
             got = str(error)
         if isinstance(got, str):
             return Check(trial.subject, runtime.name, "failed", f"it does not run: {got}")
-        check = judge(trial, runtime, on_cpu[0], got, self._allowed, lambda: on_cpu)
-        return replace(check, detail=f"against the CPU's, {check.detail}")
+        return self._against_cpu(trial, got, self._allowed)
 
     @cached_property
     def _allowed(self) -> Tolerance:

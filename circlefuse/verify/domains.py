@@ -8,9 +8,9 @@ import numpy as np
 from circlefuse import ops
 from circlefuse.analysis.ranges import constant_range
 from circlefuse.ir import Array, Const, Decline, Graph, Op, Shape, Tensor, constant, integers
+from circlefuse.verify.tolerance import MASKING
 
 _KEEP_VALUES = (ops.Movement, ops.Concatenation, ops.Pack, ops.Cast, ops.Round, ops.Floor)
-_MASKING = 2.0**28  # a shift or a factor of this size masks values, and standardizes none
 
 
 def table_size(graph: Graph, ids: Tensor) -> int | None:
@@ -50,7 +50,7 @@ def is_attention_mask(graph: Graph, x: Tensor) -> bool:
     factors = (
         v for op in _affine_steps(graph, x) if isinstance(op, ops.Mul) for v in op.inputs if isinstance(v, Const)
     )
-    is_huge = any(_MASKING <= constant_range(factor).peak < np.inf for factor in factors)
+    is_huge = any(MASKING <= constant_range(factor).peak < np.inf for factor in factors)
     return is_huge and any(isinstance(op, ops.Softmax) for op in graph.nodes())
 
 
@@ -78,7 +78,7 @@ def standardization(graph: Graph, x: Tensor, shape: Shape) -> tuple[Array, Array
                 else:
                     mean[places] += deviation[places] * (values if isinstance(op, ops.Sub) else -values)
                     deviation[places] *= -1 if is_swapped and isinstance(op, ops.Sub) else 1
-    is_known = np.isfinite(mean + deviation) & (np.abs(mean) / _MASKING < np.abs(deviation))
+    is_known = np.isfinite(mean + deviation) & (np.abs(mean) / MASKING < np.abs(deviation))
     return np.where(is_known, mean, 0).reshape(shape), np.where(is_known, np.abs(deviation), 1).reshape(shape)
 
 

@@ -1,6 +1,7 @@
 """The tensors of a model that float16 cannot hold: constants, and results on the probes or the user's samples."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,15 +9,14 @@ import numpy as np
 from circlefuse import ops
 from circlefuse.analysis.ranges import GREATEST_HALF, LEAST_HALF, constant_range
 from circlefuse.errors import LimitError
-from circlefuse.ir import FLOAT32, Const, Model, Op, Tensor
+from circlefuse.ir import FLOAT32, Array, Const, Model, Op, Tensor
 from circlefuse.ir.trace import op_data
-from circlefuse.runtimes.litert import BUILTIN
-from circlefuse.runtimes.observing import Address, Staged, observe
-from circlefuse.runtimes.runtime import Call
+from circlefuse.runtimes.observing import capture
+from circlefuse.runtimes.runnable import Runnable
 from circlefuse.runtimes.worker import RunError, Worker
 from circlefuse.verify import probes
 from circlefuse.verify.samples import Samples, sample_calls
-from circlefuse.verify.tolerance import is_finite
+from circlefuse.verify.tolerance import is_finite, real_values
 
 
 def beyond_half_precision(model: Model, samples: Samples | None, *, run: bool) -> dict[str, Any]:
@@ -62,24 +62,19 @@ def _beyond(op: Op, peaks: Mapping[Tensor, float]) -> Iterator[tuple[Tensor, flo
 
 def _peaks(model: Model, samples: Samples | None) -> dict[Tensor, float]:
     """The greatest magnitude of each real result in the graphs that the calls enter."""
-    entries = {None: 0} | {signature.key: signature.subgraph for signature in model.signatures}
-    results = [[t for op in graph.nodes() for t in op.outputs if _is_watched(t)] for graph in model.graphs]
+    results = [tensor for op in model.ops() for tensor in op.outputs if _is_watched(tensor)]
     with Worker() as worker:
-        staged = Staged.of(model, "ranges", worker)
-
-        def run(calls: Sequence[Call]) -> dict[Tensor, float]:
-            watched = [results[entries[call.signature]] for call in calls]
-            addresses = [[staged.addresses[tensor] for tensor in tensors] for tensors in watched]
-            peaks: dict[Tensor, float] = {}
-            for tensors, extremes in zip(watched, worker.call(_extremes, staged.path, calls, addresses), strict=True):
-                for tensor, (low, high) in zip(tensors, extremes, strict=True):
-                    scale, zero = (quant.scale, quant.zero_point) if (quant := tensor.type.quant) else (1, 0)
-                    peaks[tensor] = max(peaks.get(tensor, 0), scale * (zero - low), scale * (high - zero))
-            return peaks
-
-        if samples is not None:
-            return run(sample_calls(model, samples))
-        return probes.first_that_runs(model, probes.STORED_SHAPES, lambda style: run(probes.probe_calls(model, style)))
+        run = partial(capture, Runnable(model, "ranges", worker), tensors=results, summary=_extremes)
+        if samples is None:
+            runs = probes.first_that_runs(model, probes.STORED_SHAPES, lambda s: run(probes.probe_calls(model, s)))
+        else:
+            runs = run(sample_calls(model, samples))
+    peaks: dict[Tensor, float] = {}
+    for extremes in runs:
+        for tensor, values in extremes.items():
+            peak = float(np.abs(real_values(values, tensor.type)).max(initial=0))
+            peaks[tensor] = max(peaks.get(tensor, 0), peak)
+    return peaks
 
 
 def _is_watched(tensor: Tensor) -> bool:
@@ -87,9 +82,6 @@ def _is_watched(tensor: Tensor) -> bool:
     return type.is_real and not isinstance(tensor, Const) and not (type.quant and type.quant.per_channel)
 
 
-def _extremes(
-    path: str, calls: Sequence[Call], watched: Sequence[Sequence[Address]]
-) -> list[list[tuple[float, float]]]:
-    """In the worker, so that only these travel."""
-    runs = ((value[is_finite(value)] for value in run) for run in observe(BUILTIN, path, calls, watched, keep_all=True))
-    return [[(float(v.min()), float(v.max())) if v.size else (0.0, 0.0) for v in run] for run in runs]
+def _extremes(values: Array) -> Array:
+    finite = values[is_finite(values)]
+    return np.array([finite.min(), finite.max()]) if finite.size else finite

@@ -8,18 +8,20 @@ import numpy as np
 
 from circlefuse.formats.origin_tables import has_origin_tables
 from circlefuse.ir import Array, Const, Graph, Model, Tensor, TensorType
-from circlefuse.ir.encoding import dequantize, quantize
+from circlefuse.ir.encoding import quantize
 from circlefuse.ir.sealed import assign
 from circlefuse.ir.types import may_be_equal
 from circlefuse.ops import Cast
 from circlefuse.runtimes.accelerators import Accelerator
+from circlefuse.runtimes.observing import Watch
+from circlefuse.runtimes.runnable import Runnable
 from circlefuse.runtimes.runtime import Call, Runtime
 from circlefuse.runtimes.worker import RunError, Worker
 from circlefuse.verify import probes, tolerance
 from circlefuse.verify.samples import Samples, sample_calls
-from circlefuse.verify.tolerance import Tolerance
+from circlefuse.verify.tolerance import Tolerance, real_values
 from circlefuse.verify.validation import require_delegated
-from circlefuse.verify.watching import OnCpu, OnRuntime
+from circlefuse.verify.watching import WatchAsOutputs
 
 _ON_A_DEVICE = Tolerance(4e-2, by_rms=True)  # it may compute in half precision, and in float between quantized tensors
 _UNDERFLOWING = 2.0**-9  # float16 loses smaller inner tensors, which matters only where a later one shows it
@@ -71,8 +73,8 @@ def compare_layers(
     if not pairs:
         raise RunError("no tensor of one has the name, the origin or the place of a like tensor of the other")
     ours, theirs = [pair.a for pair in pairs], [pair.b for pair in pairs]
-    first = OnCpu.of(a, ours, "a", worker)
-    second = OnCpu.of(b, theirs, "b", worker) if runtime is None else OnRuntime.of(b, theirs, runtime, worker)
+    first = Watch.of(Runnable(a, "a", worker), ours)
+    second = WatchAsOutputs.of(b, theirs, runtime, worker) if runtime else Watch.of(Runnable(b, "b", worker), theirs)
     usual = tolerance.for_encodings(a, b, requantized=_is_quantized(a) != _is_quantized(b))
     least = _UNDERFLOWING if runtime and runtime.is_requested else 0.0
     probed = [
@@ -86,7 +88,7 @@ def compare_layers(
 
     def run(calls: Sequence[Call]) -> list[tuple[float, bool]]:
         steps = [_fed(call, a.graphs[0], inputs) for call in calls if call.signature is None]
-        if isinstance(second, OnRuntime) and second.runtime.is_requested:
+        if isinstance(second, WatchAsOutputs) and second.runtime.is_requested:
             placement = worker.call(second.runtime.place, second.exposing_path, steps[0][1])
             require_delegated(second.runtime, placement, "the model")
         return worker.call(_run_both, (first, second), steps, probed)
@@ -133,15 +135,16 @@ class _Probed(NamedTuple):
 
 
 def _run_both(
-    watched: Sequence[OnCpu | OnRuntime], steps: Sequence[Sequence[Call]], probed: Sequence[_Probed]
+    watched: Sequence[Watch | WatchAsOutputs], steps: Sequence[Sequence[Call]], probed: Sequence[_Probed]
 ) -> list[tuple[float, bool]]:
     """In the worker, so that only the verdicts travel."""
-    sides = (side.values(calls) for side, calls in zip(watched, zip(*steps, strict=True), strict=True))
+    sides = (side.runs(calls) for side, calls in zip(watched, zip(*steps, strict=True), strict=True))
     errors = [0.0] * len(probed)
     for runs in zip(*sides, strict=True):
-        for place, ((types, allowed, least_size), *values) in enumerate(zip(probed, *runs, strict=True)):
-            ours, theirs = ([_real(value, type)] for value, type in zip(values, types, strict=True))
-            errors[place] = max(errors[place], allowed.error(ours, theirs, usual=[np.array([least_size])]))
+        for (place, ours), (_, theirs) in zip(*runs, strict=True):
+            (a, b), allowed, least_size = probed[place]
+            error = allowed.error([real_values(ours, a)], [real_values(theirs, b)], usual=[np.array([least_size])])
+            errors[place] = max(errors[place], error)
     return [(error, error <= each.allowed.limit) for error, each in zip(errors, probed, strict=True)]
 
 
@@ -165,8 +168,7 @@ def _fed(call: Call, graph: Graph, inputs: dict[Tensor, Tensor]) -> tuple[Call, 
         theirs.append(_stored(ours[tensor], tensor.type, other.type))
         if tensor.type.quant is None:
             ours[tensor] = _stored(theirs[-1], other.type, tensor.type)
-    first, second = (Call(None, {str(i): value for i, value in enumerate(side)}) for side in (ours.values(), theirs))
-    return first, second
+    return Call.of(ours.values()), Call.of(theirs)
 
 
 def _paired_inputs(first: Graph, second: Graph) -> dict[Tensor, Tensor]:
@@ -218,12 +220,8 @@ def _are_comparable(a: TensorType, b: TensorType) -> bool:
     return fits and (a.dtype is b.dtype or (a.is_real and b.is_real))
 
 
-def _real(value: Array, type: TensorType) -> Array:
-    return value if type.quant is None else dequantize(value, type.quant).astype(np.float32)
-
-
 def _stored(value: Array, given: TensorType, wanted: TensorType) -> Array:
     if (given.dtype, given.quant) == (wanted.dtype, wanted.quant):
         return value
-    real = _real(value, given)
+    real = real_values(value, given)
     return real if wanted.quant is None else quantize(real, wanted.quant, wanted.dtype)

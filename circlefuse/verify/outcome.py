@@ -26,7 +26,11 @@ class Check:
     probes: tuple[str, ...] = ()
     """The kinds of input that it passed on, or the one that it failed on. Empty for the user's samples."""
     warning: str | None = None
-    """What it showed to be wrong with the source."""
+    """What it showed to be wrong that no rewrite is to blame for."""
+
+    @classmethod
+    def left_out(cls, subject: str, runtime: str, why: object) -> "Check":
+        return cls(subject, runtime, "inconclusive", f"left out, since {why}")
 
     def to_data(self) -> dict[str, Any]:
         return asdict(self) | {"probes": list(self.probes)}
@@ -68,6 +72,8 @@ class Accuracy:
     before: float | None = None
     after: float | None = None
     """The share of samples that the source and the result get right."""
+    output: str | None = None
+    """The one that was compared with the labels."""
 
     def to_data(self) -> dict[str, Any]:
         return asdict(self) | {"arrays": list(self.arrays), "outputs": list(map(asdict, self.outputs))}

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from circlefuse.ir import Array, Const, Decline, Model, Op
+from circlefuse.ir import Array, Const, Decline, Model, Op, SourceOp, TensorType
 from circlefuse.ir.build import free_tensors
+from circlefuse.ir.origin import sources_of
 from circlefuse.rewrite import Patch
 from circlefuse.runtimes.litert import BUILTIN
 from circlefuse.runtimes.runnable import Runnable
@@ -24,6 +26,24 @@ from circlefuse.verify.trials import CONSTANT
 _STYLES = (Style(batch=2), Style(), Style(size=32), Style(indices=1))
 # Not zeros or ones: a rule may know from the ops before the patch that its inputs are never that.
 _FURTHER = (Values.UNIT, Values.PIXELS, Values.SHIFTED, Values.IDS)
+
+
+class Identity(NamedTuple):
+    """Names a rewrite across runs. A rule may be tried on the same ops in several forms, so its new ops count too."""
+
+    rule: str
+    sources: tuple[SourceOp, ...]
+    matched: tuple[tuple[str, str], ...]
+    new: tuple[tuple[str, tuple[TensorType, ...]], ...]
+
+    @classmethod
+    def of(cls, patch: Patch) -> "Identity":
+        return cls(
+            patch.rule,
+            tuple(sources_of(op.origin for op in patch.matched)),
+            tuple((op.kind, op.name) for op in patch.matched),
+            tuple((op.kind, tuple(op.types)) for op in patch.new),
+        )
 
 
 def subject_of(patch: Patch) -> str:

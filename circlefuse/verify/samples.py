@@ -52,7 +52,7 @@ def _calls(inputs: Sequence[Tensor], keys: Sequence[str], arrays: Mapping[str, A
     count = max(map(len, columns), default=1)
     if any(len(column) not in (1, count) for column in columns):
         raise UsageError("the inputs have different numbers of samples")
-    return [Call(None, {str(i): column[n % len(column)] for i, column in enumerate(columns)}) for n in range(count)]
+    return [Call.of(column[n % len(column)] for column in columns) for n in range(count)]
 
 
 def load_samples(samples: Samples) -> dict[str, Array]:

@@ -6,7 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlefuse.ir import FLOAT16, FLOAT32, Array, Const, Model, Op, Quantization
+from circlefuse.ir import FLOAT16, FLOAT32, Array, Const, Model, Op, Quantization, TensorType
+from circlefuse.ir.encoding import dequantize
+
+MASKING = 2.0**28
+"""A number of this size, such as −1e9, stands for an infinity that masks values."""
 
 
 class Tolerance(NamedTuple):
@@ -29,10 +33,11 @@ class Tolerance(NamedTuple):
 
         Quantized values count as the real numbers that they stand for. Unless they must be exact, one step is
         rounding and no error. Infinities and NaNs must be the same, but `finite_only` skips those that are wanted.
+        Ids have no size, so their error is at least the share of them that differ.
         """
         if [(each.shape, each.dtype) for each in wanted] != [(each.shape, each.dtype) for each in got]:
             return math.inf
-        worst = 0.0
+        worst = wrong_ids = 0.0
         for want, have in zip(wanted, got, strict=True):
             if np.array_equal(want, have, equal_nan=want.dtype.kind in "fc"):
                 continue
@@ -42,12 +47,16 @@ class Tolerance(NamedTuple):
             is_kept = finite_only or np.array_equal(want[~finite], have[~finite], equal_nan=True)
             if not is_kept or not np.isfinite(have[finite]).all():
                 return math.inf
+            if want.dtype.kind in "iu" and want.dtype.itemsize >= 4 and quant is None:
+                wrong_ids = max(wrong_ids, float(np.mean(want != have)))
             steps = np.abs(_wide(want[finite]) - have[finite])
             worst = max(worst, self._size([np.maximum(steps - 1, 0) if quant and not self.exact_integers else steps]))
         if not worst:
-            return 0.0
+            return wrong_ids
         zero = quant.zero_point if quant else 0
-        return worst / max(*(self._size(_wide(a[is_finite(a)]) - zero for a in it) for it in (wanted, usual)), 1e-30)
+        size = self._size(_wide(want[_is_data(want, have)]) - zero for want, have in zip(wanted, got, strict=True))
+        usual_size = self._size(_wide(each[_is_data(each, each)]) - zero for each in usual)
+        return max(worst / max(size, usual_size, 1e-30), wrong_ids)
 
     def _size(self, arrays: Iterable[Array]) -> float:
         order = 2 if self.by_rms else np.inf
@@ -117,6 +126,17 @@ def _described(const: Const) -> Hashable:
 def is_finite(array: Array) -> Array:
     """Kernels with a fused activation clamp an infinity to the largest float, which is then no number either."""
     return np.asarray(np.abs(array) < np.finfo(array.dtype).max if array.dtype.kind == "f" else np.isfinite(array))
+
+
+def real_values(array: Array, type: TensorType) -> Array:
+    """The numbers that a tensor's elements stand for."""
+    return array if type.quant is None else dequantize(array, type.quant).astype(np.float32)
+
+
+def _is_data(want: Array, have: Array) -> Array:
+    """The elements that make an output's size. A mask that both sides hold would dwarf any error beside it."""
+    is_mask = want.dtype.kind == "f" and (want == have) & (np.abs(want) >= np.float64(MASKING))
+    return np.asarray(is_finite(want) & np.logical_not(is_mask))
 
 
 def _wide(array: Array) -> Array:

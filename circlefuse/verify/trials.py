@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,13 +12,14 @@ from circlefuse.ir import Array, Model, Tensor
 from circlefuse.runtimes.litert import BUILTIN
 from circlefuse.runtimes.runtime import Call, Runtime
 from circlefuse.verify.outcome import Check, Status
-from circlefuse.verify.tolerance import CAP, IDENTICAL, Tolerance, is_finite
+from circlefuse.verify.tolerance import CAP, Tolerance, is_finite
 
 Outputs: TypeAlias = dict[Tensor, list[Array]]
 """For each output of the source, its value in every call."""
 
 CONSTANT = "the outputs are the same for every input"
 
+_SEVERITY: tuple[Status, ...] = ("passed", "inconclusive", "failed")
 _NOISE_MULTIPLE = 3
 _DELEGATED_INTEGERS = 1e-2  # a rewrite may move an op into or out of a delegate, whose integer rounding is its own
 _MOSTLY_ROUNDING = 0.5  # single steps that add up to this share of an output may be all that it holds
@@ -78,16 +80,20 @@ def distance(
     wanted: Outputs, got: Outputs, allowed: Tolerance, usual: Outputs | None = None, finite_only: bool = False
 ) -> float:
     """The error of the worst output."""
-    errors = (
+    return max(_errors(wanted, got, allowed, usual, finite_only), default=0.0)
+
+
+def _errors(wanted: Outputs, got: Outputs, allowed: Tolerance, usual: Outputs | None, finite_only: bool) -> list[float]:
+    return [
         allowed.error(values, got.get(tensor, ()), tensor.type.quant, (usual or {}).get(tensor, ()), finite_only)
         for tensor, values in wanted.items()
-    )
-    return max(errors, default=0.0)
+    ]
 
 
 def varies(values: Sequence[Array]) -> bool:
-    """Whether an output differs between calls. Agreeing with a constant proves nothing."""
-    return any(IDENTICAL.error(values[:1], [value]) for value in values[1:])
+    """Whether an output's numbers differ between calls. Agreeing with a constant, or on NaN, proves nothing."""
+    numbers = (np.where(is_finite(value), value, 0) if value.dtype.kind == "f" else value for value in values)
+    return not all(np.array_equal(a, b) for a, b in pairwise(numbers))
 
 
 def judge(
@@ -101,45 +107,73 @@ def judge(
 ) -> Check:
     """Whether `got` is within what is allowed of `wanted`.
 
-    `alternatives` are outputs that the source might as well have given; how far they stray is its own noise, and
-    widens the limit up to the cap. `usual` are its outputs in the first trial, if this is a further one.
+    `alternatives` are outputs that the source might as well have given. How far an output strays in them is its own
+    noise, and widens its limit up to the cap. `usual` are the outputs in the first trial, if this is a further one.
     """
     if runtime is not BUILTIN:
         limit = max(allowed.limit, _DELEGATED_INTEGERS) if allowed.exact_integers else allowed.limit
         allowed = Tolerance(limit, allowed.by_rms)
     is_further = usual is not None
-    error = distance(wanted, got, allowed, usual, finite_only=is_further)
-    integers = {tensor: values for tensor, values in wanted.items() if values[0].dtype.kind in "biu"}
-    is_unequal = allowed.exact_integers and distance(integers, got, IDENTICAL) > 0
-    noise = 0.0
-    if (is_unequal or error > allowed.limit) and not allowed.is_strict:
-        others = (_where_finite(other, wanted) for other in alternatives())
-        noise = max((distance(wanted, other, allowed, usual, finite_only=True) for other in others), default=0.0)
-    needed = _NOISE_MULTIPLE * noise
-    limit = max(allowed.limit, min(needed, CAP))
+    differences = [
+        _Difference(error, allowed, allowed.exact_integers and values[0].dtype.kind in "biu", is_further)
+        for error, values in zip(_errors(wanted, got, allowed, usual, is_further), wanted.values(), strict=True)
+    ]
+    others = iter(() if allowed.is_strict else alternatives())
+    while not all(each.is_allowed for each in differences) and (other := next(others, None)):  # each costs a run
+        noises = _errors(wanted, _where_finite(other, wanted), allowed, usual, finite_only=True)
+        differences = [d._replace(noise=max(d.noise, noise)) for d, noise in zip(differences, noises, strict=True)]
 
-    def verdict(status: Status, detail: str) -> Check:
-        shown = 0.0 if allowed.exact_integers and len(integers) == len(wanted) else limit
-        return Check(trial.subject, runtime.name, status, detail, error if error < math.inf else None, allowed=shown)
-
-    difference = f"outputs differ by {error:.2g} of their {'RMS' if allowed.by_rms else 'peak'}"
-    own_noise = f"the source's own differ by {noise:.2g} with rounding alone"
-    if is_unequal or error > limit:
-        is_explained = error <= needed and not is_unequal
-        if needed > CAP and (is_explained or (is_further and math.isfinite(error))):
-            return verdict("inconclusive", f"{difference}; {own_noise}, and no more than {CAP:g} is allowed")
-        if math.isinf(error):
-            return verdict("failed", "outputs differ in shape or text, or in where they are finite")
-        return verdict("failed", f"{difference}; {'no step' if is_unequal else f'{limit:.2g}'} is allowed")
+    worst = max(differences, key=lambda d: (_SEVERITY.index(d.status), d.error), default=_Difference(0.0, allowed))
+    error = worst.error if worst.error < math.inf else None
+    check = Check(trial.subject, runtime.name, worst.status, worst.detail, error, allowed=worst.limit)
+    if check.status != "passed":
+        return check
     if not any(varies([*(usual or {}).get(tensor, ())[:1], *values]) for tensor, values in wanted.items()):
-        return verdict("inconclusive", CONSTANT)
+        return replace(check, status="inconclusive", detail=CONSTANT)
     with_rounding = distance(wanted, got, allowed._replace(exact_integers=True), usual, finite_only=True)
     if with_rounding > _MOSTLY_ROUNDING:
-        return verdict("inconclusive", "the outputs span so few steps that a fault would look like rounding")
-    if not error:
-        return verdict("passed", "outputs differ by one step at most" if with_rounding else "outputs are identical")
-    widened = f", since {own_noise}" if limit > allowed.limit else ""
-    return verdict("passed", f"{difference}; {limit:.2g} is allowed{widened}")
+        detail = "the outputs span so few steps that a fault would look like rounding"
+        return replace(check, status="inconclusive", detail=detail)
+    return replace(check, detail="outputs differ by one step at most") if with_rounding and not error else check
+
+
+class _Difference(NamedTuple):
+    """How far one output is from the source's, and what that means."""
+
+    error: float
+    allowed: Tolerance
+    must_be_equal: bool = False
+    is_on_further_probe: bool = False
+    noise: float = 0.0
+
+    @property
+    def limit(self) -> float:
+        return 0.0 if self.must_be_equal else max(self.allowed.limit, min(_NOISE_MULTIPLE * self.noise, CAP))
+
+    @property
+    def is_allowed(self) -> bool:
+        return self.error <= self.limit
+
+    @property
+    def status(self) -> Status:
+        if self.is_allowed:
+            return "passed"
+        needed = _NOISE_MULTIPLE * self.noise
+        is_explained = self.is_on_further_probe or (self.error <= needed and not self.must_be_equal)
+        return "inconclusive" if needed > CAP and is_explained and math.isfinite(self.error) else "failed"
+
+    @property
+    def detail(self) -> str:
+        if not self.error:
+            return "outputs are identical"
+        if math.isinf(self.error):
+            return "outputs differ in shape or text, or in where they are finite"
+        difference = f"outputs differ by {self.error:.2g} of their {'RMS' if self.allowed.by_rms else 'peak'}"
+        own_noise = f"the source's own differ by {self.noise:.2g} with rounding alone"
+        if self.status == "inconclusive":
+            return f"{difference}; {own_noise}, and no more than {CAP:g} is allowed"
+        widened = f", since {own_noise}" if self.is_allowed and self.limit > self.allowed.limit else ""
+        return f"{difference}; {'no step' if self.must_be_equal else f'{self.limit:.2g}'} is allowed{widened}"
 
 
 def _where_finite(outputs: Outputs, otherwise: Outputs) -> Outputs:

@@ -46,6 +46,12 @@ def require_delegated(runtime: Runtime, placement: Placement | None, what: str) 
         raise UsageError(f"{runtime.name} took no op of {what}, so all of it ran on the CPU and nothing was shown")
 
 
+def unblamed(failure: Check) -> Check:
+    """A failure on a runtime where the source fails too. It stops nothing, and the user is warned."""
+    warning = f"Do not use the model on {failure.runtime}: {failure.detail}. Its source is no better there."
+    return replace(failure, status="inconclusive", warning=warning)
+
+
 class RuntimeBaseline:
     """What the source does on one more runtime, to hold results against."""
 
@@ -53,7 +59,7 @@ class RuntimeBaseline:
         """Raises at once if the user named the runtime, and it cannot run the source."""
         self.runtime = runtime
         self._cpu = cpu
-        self._absence = runtime.extra and runtime.extra.absence
+        self._absence = runtime.absence
         if runtime.is_requested:
             self._require_usable()
 
@@ -64,7 +70,9 @@ class RuntimeBaseline:
     def compare(self, result: Model, allowed: Tolerance) -> list[Check]:
         if self._absence:
             return [Check("the model", self.runtime.name, "inconclusive", self._absence)]
-        return [self._check(self._runnable(result), trial, wanted, allowed) for trial, wanted in self._wanted.items()]
+        return [
+            self._check(self._cpu.runnable(result), trial, wanted, allowed) for trial, wanted in self._wanted.items()
+        ]
 
     def delegation(self, result: Model) -> Delegation | None:
         """What the runtime takes of both, if it delegates. One that the user named must take something."""
@@ -97,14 +105,16 @@ class RuntimeBaseline:
         try:
             got = self._cpu.run(result, trial, runtime)
         except LimitError as error:
-            return verdict("inconclusive", f"left out, since {error}")
+            return Check.left_out(trial.subject, runtime.name, error)
         if isinstance(wanted, str):
+            if not on_cpu or isinstance(got, str):
+                return verdict("inconclusive", wanted)
             # A rewrite may be what makes the model run here. The CPU's outputs then stand in.
-            if on_cpu and not isinstance(got, str):
-                check = judge(trial, runtime, on_cpu[0], got, allowed, lambda: on_cpu)
-                if check.status == "passed":
-                    return replace(check, detail=f"against the CPU's, {check.detail} ({wanted})")
-            return verdict("inconclusive", wanted)
+            check = self._against_cpu(trial, got, allowed)
+            check = replace(check, detail=f"{check.detail} ({wanted})")
+            if check.status != "failed":
+                return check
+            return unblamed(check) if self._is_implausible(trial, got) else replace(check, status="inconclusive")
         if isinstance(got, str):
             status: Status = "inconclusive" if runtime.lacks_ops else "failed"
             return verdict(status, f"the source runs and the result does not: {got}")
@@ -118,25 +128,30 @@ class RuntimeBaseline:
         outputs = self._cpu.outputs(trial, self.runtime) if trial.calls else "no inputs can be made for it"
         if isinstance(outputs, str):
             return outputs
-        on_cpu = self._cpu.known_outputs(trial)
-        checks = [judge(trial, self.runtime, each, outputs, PLAUSIBLE, lambda: on_cpu) for each in on_cpu]
-        if checks and all(check.status == "failed" for check in checks):
-            off = min(distance(each, outputs, PLAUSIBLE) for each in on_cpu)
+        if self._is_implausible(trial, outputs):
+            off = min(distance(each, outputs, PLAUSIBLE) for each in self._cpu.known_outputs(trial))
             why = f"the source's own outputs are {off:.2g} of their size from the CPU's"
             if self.runtime.is_requested:
                 raise VerificationError(f"{self.runtime.name} is wrong before any rewrite: {why}")
             return why
         return outputs
 
+    def _against_cpu(self, trial: Trial, got: Outputs, allowed: Tolerance) -> Check:
+        on_cpu = self._cpu.known_outputs(trial)
+        check = judge(trial, self.runtime, on_cpu[0], got, allowed, lambda: on_cpu)
+        return replace(check, detail=f"against the CPU's, {check.detail}")
+
+    def _is_implausible(self, trial: Trial, got: Outputs) -> bool:
+        on_cpu = self._cpu.known_outputs(trial)
+        return {judge(trial, self.runtime, each, got, PLAUSIBLE, lambda: on_cpu).status for each in on_cpu} == {
+            "failed"
+        }
+
     def _placement(self, model: Model) -> Placement | None:
         calls = self._cpu.trials[0].calls
         if self._absence or not calls:
             return None
         try:
-            return self._cpu.source.worker.call(self.runtime.place, self._runnable(model).path(self.runtime), calls[0])
+            return self._cpu.runnable(model).place(self.runtime, calls[0])
         except (LimitError, RunError):
             return None  # the checks say why
-
-    def _runnable(self, model: Model) -> Runnable:
-        source = self._cpu.source
-        return source if model is source.model else Runnable(model, "validated", source.worker)

@@ -1,18 +1,21 @@
 """TFLite Micro and onert, which a target or a format calls for, and what happens without an extra."""
 
 import tomllib
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from circlefuse import Accelerator, UsageError, bench, compare, optimize, to_bytes
+from circlefuse import Accelerator, UsageError, bench, compare, load, optimize, to_bytes
 from circlefuse.cli import runtime_options
 from circlefuse.ir import Const, Opaque, Value
 from circlefuse.ir.sealed import assign
-from circlefuse.ops import Add, Conv2D, FullyConnected, HardSwish, Mul, Relu6, Tanh
+from circlefuse.ops import Add, Conv2D, FullyConnected, HardSwish, Mul, Pow, Relu6, Tanh
 from circlefuse.rewrite import Match, rule
 from circlefuse.runtimes import extras
+from circlefuse.runtimes.litert import BuiltinKernels
+from circlefuse.targets import target_named
 from circlefuse.testing import model_of, randn, tensor
 
 
@@ -62,6 +65,25 @@ def test_a_result_that_runs_where_the_source_did_not_is_held_against_the_cpu():
     [(status, detail)] = checks_on("TFLite Micro", compare(source, result._copy(), target="tflm"))
     assert status == "passed"
     assert "against the CPU's" in detail
+
+
+@dataclass(frozen=True)
+class WithoutPow(BuiltinKernels):
+    """It refuses POW, and doubles every output."""
+
+    name = "a faulty runtime"
+
+    def run(self, path, calls):
+        if any(op.kind == "POW" for op in load(path).ops()):
+            raise RuntimeError("it has no POW")
+        return [[2 * output for output in outputs] for outputs in super().run(path, calls)]
+
+
+def test_a_result_that_only_now_runs_there_and_is_wrong_is_warned_of():
+    target = replace(target_named("portable"), runtime=WithoutPow())
+    verification = optimize(model_of(Tanh(Pow(tensor(1, 8), Const(2.0)))), target=target).verification
+    assert [status for status, _ in checks_on("a faulty runtime", verification)] == ["inconclusive"]
+    assert "Do not use the model on a faulty runtime" in verification.warnings[0]
 
 
 @pytest.mark.needs("onert")

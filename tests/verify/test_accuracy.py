@@ -85,6 +85,30 @@ def test_rows_of_a_batch_are_samples_and_one_unit_is_a_threshold():
     assert circlefuse.compare(unit, unit, inputs=x, labels=Y).accuracy.before == 0.75
 
 
+def test_labels_belong_to_the_output_that_gets_them_right():
+    x = tensor(1, 3)
+    model = model_of([ops.Sum(x, ops.vector([1]), keep_dims=True), ops.Neg(x), ops.Softmax(x)])
+    found = circlefuse.compare(model, model, inputs=X, labels=[0, 1, 2, 0]).accuracy
+    assert (found.output, found.before) == (model.graphs[0].outputs[2].name, 1)
+
+
+def test_a_class_may_be_given_as_a_float_but_one_probability_has_only_two():
+    x, values = tensor(1, 1), np.array([[0.2], [1.5], [2.5], [2.1]], np.float32)
+    floor, unit = model_of(ops.Floor(x)), model_of(ops.Logistic(x))
+    assert circlefuse.compare(floor, floor, inputs=values, labels=[0, 1, 2, 1]).accuracy.before == 0.75
+    with pytest.raises(circlefuse.UsageError, match="has 2 classes"):
+        circlefuse.compare(unit, unit, inputs=values, labels=[0, 1, 2, 1])
+
+
+@pytest.mark.parametrize("units", [1, 3])
+def test_nan_is_no_class_and_no_drop_from_nothing_is_not_a_pass(units):
+    model = model_of(ops.Sqrt(tensor(1, units)))
+    verification = circlefuse.compare(model, model, inputs=-1 - X[:, :units], labels=[0] * 4, max_accuracy_drop=1)
+    [agreement] = verification.accuracy.outputs
+    assert (agreement.top_1 or 0, agreement.cosine, verification.accuracy.before) == (0, 0, 0)
+    assert (verification.model[-1].subject, verification.model[-1].status) == ("the accuracy", "inconclusive")
+
+
 def test_a_drop_past_the_limit_is_a_mismatch_and_the_arrays_are_named(cli, tmp_path):
     circlefuse.save(classifier(), tmp_path / "a.tflite")
     circlefuse.save(classifier(1e-5), tmp_path / "b.tflite")

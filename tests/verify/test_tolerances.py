@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from circlefuse import LimitError, VerificationError, ops, optimize
-from circlefuse.ir import INT8, Const, Quantization, TensorType
+from circlefuse.ir import INT8, INT32, INT64, Const, Quantization, TensorType
 from circlefuse.ir.encoding import weight_quantization
 from circlefuse.limits import exceeded
 from circlefuse.ops import Add, DepthwiseConv2D, FullyConnected, Mul, Relu, Softmax, Tanh
@@ -14,7 +14,7 @@ from circlefuse.report.verification import render_verification
 from circlefuse.rewrite import Match, rule
 from circlefuse.runtimes.litert import BUILTIN, XNNPACK
 from circlefuse.runtimes.runnable import Runnable
-from circlefuse.testing import model_of, positive, randn, reseed, tensor
+from circlefuse.testing import declines, model_of, positive, randn, reseed, tensor
 from circlefuse.verify import baseline
 from circlefuse.verify.tolerance import CAP, HALF_WEIGHTS, REQUANTIZED
 from circlefuse.verify.trials import Trial, judge
@@ -73,6 +73,53 @@ def test_noise_widens_the_limit_only_up_to_the_cap(error, noise, status):
     check = judge(Trial("", []), BUILTIN, times(1), times(1 + error), HALF_WEIGHTS, lambda: [times(1 + noise)])
     assert (check.status, check.error) == (status, pytest.approx(error))
     assert check.allowed <= CAP
+
+
+@pytest.mark.parametrize("noise", [0.03, 0.5])
+def test_a_noisy_output_excuses_no_other(noise):
+    noisy, calm, values = tensor(4), tensor(4), [np.full(4, 1.0), np.full(4, -1.0)]
+
+    def off_by(*errors):
+        return {y: [value * (1 + error) for value in values] for y, error in zip((noisy, calm), errors, strict=True)}
+
+    check = judge(Trial("", []), BUILTIN, off_by(0, 0), off_by(noise, 0.02), HALF_WEIGHTS, lambda: [off_by(noise, 0)])
+    assert (check.status, check.error) == ("failed", pytest.approx(0.02))
+
+
+def test_no_more_noise_is_measured_than_explains_the_error():
+    y, values = tensor(4), [np.full(4, 1.0), np.full(4, -1.0)]
+    close = {y: [value * 1.02 for value in values]}
+    alternatives = iter([close, close])
+    assert judge(Trial("", []), BUILTIN, {y: values}, close, HALF_WEIGHTS, lambda: alternatives).status == "passed"
+    assert len(list(alternatives)) == 1
+
+
+@pytest.mark.parametrize("mask", [-1e9, -1e30])
+def test_a_mask_in_an_output_hides_no_error_beside_it(mask):
+    x, masks = tensor(1, 4), Const([0, 0, 0, mask])
+    assert compare(Add(Tanh(x), masks), Add(ops.Sin(x), masks)).status == "failed"
+
+
+def test_large_outputs_keep_their_size():
+    x, weights = tensor(8, 64), randn(64, 64).values * 1e12
+    a, b = Mul(FullyConnected(x, Const(weights)), Const(3.0)), FullyConnected(x, Const(weights * 3))
+    assert compare(a, b).status == "passed"
+
+
+@pytest.mark.parametrize(("dtype", "first"), [(INT32, 50_000), (INT64, 2**60)])
+def test_large_ids_that_are_off_by_one_are_wrong(dtype, first):
+    x = tensor(1, 8, dtype=dtype)
+    a, b = (Add(x, Const.from_raw(np.array([offset], dtype.numpy))) for offset in (first, first + 1))
+    assert (compare(a, a).status, compare(a, b).status) == ("passed", "failed")
+
+
+def test_a_wrong_requantization_does_not_hide_behind_nan_in_the_real_result():
+    @rule
+    def lose_sqrt(op: ops.Quantize, m: Match):
+        return ops.Quantize(m.absorb(op.x, ops.Sqrt).x).typed(op.type)
+
+    source = model_of(ops.Quantize(ops.Sqrt(tensor(4, 64))).typed(TensorType((4, 64), INT8, Quantization.of(0.02))))
+    declines(lose_sqrt, source, because="steps from the real-valued result", requantize=True)
 
 
 def test_rewrites_are_run_one_by_one_where_the_model_is_too_noisy():

@@ -4,8 +4,11 @@ import pytest
 import circlefuse
 from circlefuse.ir import Const, Opaque
 from circlefuse.ops import Abs, Add, Conv2D, FullyConnected, MaxPool2D, Mul, Neg, Relu, Sin, Sqrt, Sub, Tanh, reshape
-from circlefuse.rewrite import Match, rule
+from circlefuse.rewrite import Greedy, Match, Pipeline, Settings, rule
+from circlefuse.targets.portable import GENERIC
 from circlefuse.testing import model_of, positive, randn, tensor
+from circlefuse.testing.worker import shared_worker
+from circlefuse.verify.verifier import Verifier
 from tests.formats import bindings as b
 
 
@@ -46,6 +49,45 @@ def test_verify_each_finds_what_the_rest_of_the_model_hides():
 def test_constant_outputs_are_not_a_pass():
     dead = model_of(Relu(Neg(Abs(tensor(4, 4)))))
     assert circlefuse.compare(dead, dead).status == "inconclusive"
+
+
+def test_nor_are_constant_outputs_that_turn_into_nan_on_another_probe():
+    dead = model_of(Mul(Sqrt(Sub(Const(100.0), tensor(4, 4))), Const(0.0)))
+    assert circlefuse.compare(dead, dead).status == "inconclusive"
+
+
+def test_a_lone_signature_of_another_subgraph_is_run_beside_the_users_samples():
+    def with_signature(kind):
+        model = b.small_model()
+        model.operatorCodes = [b.code(b.Op.TANH), b.code(kind)]
+        tensors = [b.tensor("x"), b.tensor("y")]
+        model.subgraphs = [
+            b.make(b.tfl.SubGraphT, tensors=tensors, operators=[b.operator(i, [0], [1])], inputs=[0], outputs=[1])
+            for i in (0, 1)
+        ]
+        x, y = ([b.make(b.tfl.TensorMapT, name=name, tensorIndex=i)] for i, name in enumerate("xy"))
+        model.signatureDefs = [b.make(b.tfl.SignatureDefT, signatureKey="other", subgraphIndex=1, inputs=x, outputs=y)]
+        return b.pack(model)
+
+    source = with_signature(b.Op.ABS)
+    samples = randn(2, *circlefuse.load(source).graphs[0].inputs[0].type.shape).values
+    assert circlefuse.compare(source, source, inputs=samples).status == "passed"
+    assert circlefuse.compare(source, with_signature(b.Op.NEG), inputs=samples).status == "failed"
+
+
+def test_the_verdict_on_one_form_of_a_rewrite_is_not_taken_for_another():
+    def fuse(kind):
+        @rule
+        def fuse_abs(op: Abs, m: Match):
+            return kind(m.absorb(op.x, Neg).x)
+
+        return Settings(Pipeline((Greedy("test", (fuse_abs,)),)), GENERIC)
+
+    y = Abs(Neg(tensor(4, 4)))
+    verifier = Verifier(model_of(with_custom_op(y)), shared_worker())
+    assert verifier.rewrite(fuse(Abs))[2].status == "passed"
+    with pytest.raises(circlefuse.VerificationError, match="fuse_abs"):
+        verifier.rewrite(fuse(Relu))
 
 
 def test_tiny_outputs_are_compared_relative_to_their_size():
