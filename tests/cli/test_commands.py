@@ -9,7 +9,8 @@ import jsonschema
 import pytest
 
 import circlefuse
-from circlefuse.ops import Abs, Neg, Relu, Tanh
+from circlefuse.ir import FLOAT32, INT32
+from circlefuse.ops import Abs, Mul, Neg, Relu, Slice, Tanh, vector
 from circlefuse.passes.pipeline import PIPELINE
 from circlefuse.testing import model_of, tensor
 
@@ -195,3 +196,18 @@ def test_the_api_takes_paths_or_bytes_and_leaves_its_input_unchanged(tmp_path):
     assert circlefuse.compare(data, tmp_path / "copy.circle").status == "passed"
     with pytest.raises(circlefuse.UsageError):
         circlefuse.load(42)
+
+
+def test_explain_offers_no_target_that_would_leave_the_model_to_the_cpu():
+    def flags(dtype):
+        x = tensor(2, 8, dtype=dtype)
+        halves = (Slice(x, vector((0, start)), vector((2, 4))) for start in (0, 4))
+        return {declined.flag for declined in circlefuse.explain(model_of(Mul(*halves)))}
+
+    assert "--target xnnpack" in flags(FLOAT32) - flags(INT32)
+
+
+def test_verify_names_the_flag_that_a_requantized_result_needs(cli, testdata, tmp_path):
+    source = testdata / "convnet_int8.tflite"
+    circlefuse.optimize(source, requantize=True, verify=False).save(tmp_path / "b.tflite")
+    assert "If B was made with --requantize" in cli("verify", source, "b.tflite", status=1).stdout
