@@ -1,5 +1,6 @@
 """The manual's examples run, and what it says exists."""
 
+import inspect
 import re
 import runpy
 import shlex
@@ -61,6 +62,13 @@ def test_the_rules_page_is_what_the_docstrings_give():
 
 def test_every_public_name_is_in_the_manual():
     assert [name for name in circlefuse.api.__all__ if f"`{name}" not in PAGES["python.md"]] == []
+
+
+def test_the_manual_gives_each_functions_parameters():
+    for name in circlefuse.api.__all__:
+        if inspect.isfunction(function := getattr(circlefuse, name)):
+            documented = re.search(rf"`{name}\((.*?)\)`", PAGES["python.md"])[1].replace("=None", "")
+            assert set(re.findall(r"\w+", documented)) == set(inspect.signature(function).parameters), name
 
 
 @pytest.mark.parametrize("name", ["Model", "Graph", "Tensor", "TensorType", "Origin"])

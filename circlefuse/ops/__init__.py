@@ -100,7 +100,8 @@ from circlefuse.ops.reduction import (
     Sum,
 )
 from circlefuse.ops.resizing import Resize, ResizeBilinear, ResizeNearestNeighbor
-from circlefuse.ops.slicing import Gather, GatherNd, Slice, StridedSlice, strided_slice
+from circlefuse.ops.slicing import Gather, GatherNd, Slice, StridedSlice
+from circlefuse.ops.slicing import strided_slice as strided_slice  # for the rules, and not public
 from circlefuse.ops.volume import Conv3D
 from circlefuse.ops.window import Padding, Pair, Window, Windowed
 
@@ -117,6 +118,5 @@ __all__ = [
     "ResizeBilinear", "ResizeNearestNeighbor", "RmsNorm", "Rope", "RopeMode", "Round", "Rsqrt", "Select", "SelectV2",
     "ShapeOf", "Sin", "Slice", "Softmax", "SpaceToBatch", "SpaceToDepth", "Split", "SplitV", "Sqrt", "Square",
     "SquaredDifference", "Squeeze", "StridedSlice", "Sub", "Sum", "Tanh", "Tile", "Transpose", "TransposeConv",
-    "TransposeConvBias", "Unary", "Unpack", "Window", "Windowed", "activation_of", "clamp", "reshape", "strided_slice",
-    "vector",
+    "TransposeConvBias", "Unary", "Unpack", "Window", "Windowed", "activation_of", "clamp", "reshape", "vector",
 ]  # fmt: skip
