@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -20,7 +21,7 @@ from circlefuse.runtimes.runtime import Call
 from circlefuse.runtimes.worker import RunError, Worker
 from circlefuse.verify import probes
 from circlefuse.verify.outcome import Check
-from circlefuse.verify.samples import Samples, sample_calls
+from circlefuse.verify.samples import Samples, sample_trial
 from circlefuse.verify.tolerance import Tolerance, for_encodings
 from circlefuse.verify.trials import Outputs, Trial, by_output, judge
 
@@ -62,8 +63,7 @@ class _Checker:
         trials = []
         try:
             if samples is not None:
-                calls = [self._representable(call) for call in sample_calls(source, samples)]
-                trials.append(self._trial("your samples", calls))
+                trials.append(self._observed(sample_trial(source, samples)))
             if samples is None or len(self._plan.entries) > 1:
                 trials.append(probes.first_that_runs(source, probes.STORED_SHAPES, partial(self._probed, "the model")))
         except RunError as error:
@@ -80,15 +80,13 @@ class _Checker:
         return trials
 
     def _probed(self, subject: str, style: probes.Style) -> tuple[Trial, _Values]:
-        rng = np.random.default_rng(0)
-        return self._trial(
-            subject, [self._representable(call, rng) for call in probes.probe_calls(self._source, style)]
-        )
+        return self._observed(Trial(subject, probes.probe_calls(self._source, style)), np.random.default_rng(0))
 
-    def _trial(self, subject: str, calls: list[Call]) -> tuple[Trial, _Values]:
-        return Trial(subject, calls), self._observe(calls, BUILTIN)
+    def _observed(self, trial: Trial, rng: "np.random.Generator | None" = None) -> tuple[Trial, _Values]:
+        calls = [self._representable(call, rng) for call in trial.calls]
+        return replace(trial, calls=calls), self._observe(calls, BUILTIN)
 
-    def _representable(self, call: Call, rng: "np.random.Generator | None" = None) -> Call:
+    def _representable(self, call: Call, rng: "np.random.Generator | None") -> Call:
         """The source gets only numbers that a newly quantized input can hold; with `rng`, from all of its range."""
         graph, entry = self._entry(self._source, call)
         planned, inputs = {graph._declared[port.source]: port for port in entry.ports["input"]}, dict(call.inputs)

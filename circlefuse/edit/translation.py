@@ -8,6 +8,7 @@ from circlefuse.edit.plan import SIDES, Entry, Plan, PlannedPort, entry_graphs, 
 from circlefuse.formats.declarations import declared_type
 from circlefuse.ir import Array, Graph, Model, TensorType
 from circlefuse.ir.encoding import dequantize, quantize
+from circlefuse.verify.interface import described_port
 
 _HALF_A_STEP = 0.501
 
@@ -63,12 +64,8 @@ def _port_faults(source: Graph, result: Graph, entry: Entry) -> Iterator[str]:
                 shape = (shape[0], *shape[2:], shape[1]) if port.to_nhwc else shape
             wanted = TensorType(shape, port.dtype, port.quant)
             if (tensor.name, got) != (name, wanted):
-                yield f"{side} {position} is {_described(tensor.name, got)}, and should be {_described(name, wanted)}"
-
-
-def _described(name: str, type: TensorType) -> str:
-    quant = f" at scale {type.quant.scale:.6g}, zero point {type.quant.zero_point}" if type.quant else ""
-    return f"{name!r} {type}{quant}"
+                is_now, should_be = described_port(tensor.name, got), described_port(name, wanted)
+                yield f"{side} {position} is {is_now}, and should be {should_be}"
 
 
 def _real(value: Array, type: TensorType) -> Array:

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from circlefuse.errors import UsageError
 from circlefuse.runtimes.litert import BUILTIN, InterpreterSession
 from circlefuse.runtimes.placement import Placement
 from circlefuse.runtimes.runtime import Call, Runtime
+from circlefuse.runtimes.worker import RunError, Worker
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +31,15 @@ class Delegate(Runtime):
 
     def place(self, path: str, call: Call) -> Placement:
         return self.open(path).placement(call)
+
+    def require_loadable(self, worker: Worker) -> None:
+        try:
+            worker.call(self._try_loading)
+        except RunError as error:
+            raise UsageError(f"nothing can run on {self.name}, since {error}") from None
+
+    def _try_loading(self) -> None:
+        self._load()  # what it returns cannot leave the worker
 
     def _load(self) -> Any:
         from ai_edge_litert.interpreter import load_delegate

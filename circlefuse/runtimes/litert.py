@@ -42,9 +42,15 @@ class InterpreterSession:
         native, nodes = self._native, []
         for index in range(native.NumNodes()):
             kind, outputs = native.NodeName(index), native.NodeOutputs(index).tolist()
-            name = (native.TensorName(outputs[0], 0) if outputs else "") or kind
+            name = (self._tensor_name(outputs[0]) if outputs else "") or kind
             nodes.append(Node(kind, name, frozenset(native.NodeInputs(index).tolist()) - {-1}, frozenset(outputs)))
         return placement_of_nodes(nodes, [index for index, _ in self._inputs])
+
+    def _tensor_name(self, index: int) -> str:
+        try:
+            return str(self._native.TensorName(index, 0))
+        except UnicodeDecodeError as error:  # the bindings give the bytes in no other way
+            return error.object.decode(errors="surrogateescape")
 
     def _allocate(self, call: Call) -> None:
         self._inputs = list(zip(self._native.InputIndices().tolist(), call.inputs.values(), strict=True))

@@ -49,8 +49,8 @@ class Vela(Compiler):
 
     def with_options(self, options: Mapping[str, str]) -> "Vela":
         given = {name.lstrip("-").replace("_", "-"): str(value) for name, value in options.items()}
-        for name in given.keys() - _OPTIONS:
-            raise UsageError(f"Vela takes no option {name!r} here; choose from {', '.join(sorted(_OPTIONS))}")
+        if unknown := sorted(given.keys() - _OPTIONS):
+            raise UsageError(f"Vela takes no option {unknown[0]!r} here; choose from {', '.join(sorted(_OPTIONS))}")
         if "optimise" in given:
             given["optimise"] = given["optimise"].capitalize()
         return replace(self, options=tuple((dict(self.options) | given).items()))

@@ -24,8 +24,8 @@ TARGETS: dict[str, Profile] = {
 def target_named(name: str) -> Profile:
     if target := TARGETS.get(name.lower()) or ACCELERATORS.get(name.lower()):
         return target
-    choices = [size for size in ACCELERATORS if size[:9] == name.lower()[:9]] or TARGETS
-    raise UsageError(f"there is no target named {name!r}; choose from {', '.join(choices)}")
+    sizes = [size for size in ACCELERATORS if name.lower().startswith(size.rpartition("-")[0])]
+    raise UsageError(f"there is no target named {name!r}; choose from {', '.join(sizes or TARGETS)}")
 
 
 def as_profile(target: Target) -> Profile:

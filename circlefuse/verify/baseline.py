@@ -18,7 +18,7 @@ from circlefuse.verify import probes
 from circlefuse.verify.definition import miscomputed_op, with_float_weights
 from circlefuse.verify.outcome import Check
 from circlefuse.verify.probes import Style, Values
-from circlefuse.verify.samples import Samples, sample_calls
+from circlefuse.verify.samples import Samples, sample_trial
 from circlefuse.verify.tolerance import INTEGER_WEIGHTS, REQUANTIZED, Tolerance
 from circlefuse.verify.trials import CONSTANT, Outputs, Trial, by_output, distance, judge, outputs_of
 
@@ -59,7 +59,7 @@ class Baseline:
     def trials(self) -> list[Trial]:
         """Those that every runtime makes: on the user's samples or the first probe, and at other sizes."""
         model = self.source.model
-        trials = [] if self._samples is None else [Trial("your samples", sample_calls(model, self._samples))]
+        trials = [] if self._samples is None else [sample_trial(model, self._samples)]
         if self._samples is not None and [signature.subgraph for signature in model.signatures] in ([], [0]):
             return trials
         try:

@@ -13,6 +13,8 @@ from circlefuse.ir.sealed import assign
 from circlefuse.ir.types import may_be_equal
 from circlefuse.ops import Cast
 from circlefuse.runtimes.accelerators import Accelerator
+from circlefuse.runtimes.delegates import Delegate
+from circlefuse.runtimes.litert import BUILTIN
 from circlefuse.runtimes.observing import Watch
 from circlefuse.runtimes.runnable import Runnable
 from circlefuse.runtimes.runtime import Call, Runtime
@@ -66,6 +68,8 @@ def compare_layers(
 
     Raises RunError if the two cannot be run on the same inputs.
     """
+    if isinstance(runtime, Delegate):
+        runtime.require_loadable(worker)
     inputs, pairs = _paired_inputs(a.graphs[0], b.graphs[0]), paired_layers(a, b)
     if isinstance(runtime, Accelerator):  # ML Drift cannot both return a CAST's result and compute on it in float16
         graph = b.graphs[0]
@@ -73,7 +77,8 @@ def compare_layers(
     if not pairs:
         raise RunError("no tensor of one has the name, the origin or the place of a like tensor of the other")
     ours, theirs = [pair.a for pair in pairs], [pair.b for pair in pairs]
-    first = Watch.of(Runnable(a, "a", worker), ours)
+    on_cpu = Runnable(a, "a", worker)
+    first = Watch.of(on_cpu, ours)
     second = WatchAsOutputs.of(b, theirs, runtime, worker) if runtime else Watch.of(Runnable(b, "b", worker), theirs)
     usual = tolerance.for_encodings(a, b, requantized=_is_quantized(a) != _is_quantized(b))
     least = _UNDERFLOWING if runtime and runtime.is_requested else 0.0
@@ -88,20 +93,29 @@ def compare_layers(
 
     def run(calls: Sequence[Call]) -> list[tuple[float, bool]]:
         steps = [_fed(call, a.graphs[0], inputs) for call in calls if call.signature is None]
-        if isinstance(second, WatchAsOutputs) and second.runtime.is_requested:
-            placement = worker.call(second.runtime.place, second.exposing_path, steps[0][1])
-            require_delegated(second.runtime, placement, "the model")
-        return worker.call(_run_both, (first, second), steps, probed)
+        try:
+            if isinstance(second, WatchAsOutputs) and second.runtime.is_requested:
+                placement = worker.call(second.runtime.place, second.exposing_path, steps[0][1])
+                require_delegated(second.runtime, placement, "the model")
+            return worker.call(_run_both, (first, second), steps, probed)
+        except RunError as error:
+            raise _with_side(error, on_cpu, [call for call, _ in steps], second.runtime) from None
 
-    try:
-        if samples is None:
-            verdicts = probes.first_that_runs(a, probes.STORED_SHAPES, lambda style: run(probes.probe_calls(a, style)))
-        else:
-            verdicts = run(sample_calls(a, samples))
-    except RunError as error:
-        raise RunError(f"{'it' if a is b else 'one of them'} does not run: {error}") from None
+    if samples is None:
+        verdicts = probes.first_that_runs(a, probes.STORED_SHAPES, lambda style: run(probes.probe_calls(a, style)))
+    else:
+        verdicts = run(sample_calls(a, samples))
     layers = [Layer(pair, *verdict) for pair, verdict in zip(pairs, verdicts, strict=True)]
     return _without_moved(layers, a.graphs[0], b.graphs[0])
+
+
+def _with_side(error: RunError, a: Runnable, calls: Sequence[Call], runtime_of_b: Runtime) -> RunError:
+    """The two run in one call of the worker, and a crash there does not say whose it was."""
+    try:
+        a.run(BUILTIN, calls)
+    except RunError as own:
+        return RunError(f"A does not run on {BUILTIN.name}: {own}")
+    return RunError(f"B does not run on {runtime_of_b.name}: {error}")
 
 
 def _without_moved(layers: list[Layer], first: Graph, second: Graph) -> list[Layer]:

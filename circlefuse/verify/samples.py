@@ -16,14 +16,19 @@ from circlefuse.ir.types import may_be_equal
 from circlefuse.limits import GIB, current_limits, exceeded
 from circlefuse.runtimes.runtime import Call
 from circlefuse.verify.probes import require_room
+from circlefuse.verify.trials import Trial
 
 Samples: TypeAlias = str | os.PathLike[str] | Mapping[str, npt.ArrayLike] | Array
 
 
-def sample_calls(model: Model, samples: Samples) -> list[Call]:
-    """One call of the main graph for each sample, and at least two."""
+def sample_trial(model: Model, samples: Samples) -> Trial:
+    """One call of the main graph for each sample. A lone one is run twice, so that lost state shows."""
     _, calls = samples_of(model, samples)
-    return calls * 2 if len(calls) == 1 else calls
+    return Trial("your samples", calls * 2 if len(calls) == 1 else calls, is_one_sample=len(calls) == 1)
+
+
+def sample_calls(model: Model, samples: Samples) -> list[Call]:
+    return list(sample_trial(model, samples).calls)
 
 
 def samples_of(model: Model, samples: Samples) -> tuple[list[str], list[Call]]:

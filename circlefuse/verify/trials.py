@@ -36,6 +36,12 @@ class Trial:
     """What they hold, in words."""
     usual: "Trial | None" = None
     """The first trial, if this is a further one, whose inputs may be unlike any that the model is meant for."""
+    is_one_sample: bool = False
+    """All its calls repeat the only sample that the user gave."""
+
+    def tells(self, values: Sequence[Array]) -> bool:
+        """Whether agreeing on an output with these values proves anything. One sample can vary only within itself."""
+        return varies(values) or (self.is_one_sample and np.unique(_numbers(values[0])).size > 1)
 
     def nudged(self, allowed: Tolerance) -> "Trial":
         """The trial with its inputs moved by as much as rounding moves the values in a model.
@@ -92,8 +98,11 @@ def _errors(wanted: Outputs, got: Outputs, allowed: Tolerance, usual: Outputs | 
 
 def varies(values: Sequence[Array]) -> bool:
     """Whether an output's numbers differ between calls. Agreeing with a constant, or on NaN, proves nothing."""
-    numbers = (np.where(is_finite(value), value, 0) if value.dtype.kind == "f" else value for value in values)
-    return not all(np.array_equal(a, b) for a, b in pairwise(numbers))
+    return not all(np.array_equal(a, b) for a, b in pairwise(map(_numbers, values)))
+
+
+def _numbers(value: Array) -> Array:
+    return np.where(is_finite(value), value, 0) if value.dtype.kind == "f" else value
 
 
 def judge(
@@ -128,7 +137,7 @@ def judge(
     check = Check(trial.subject, runtime.name, worst.status, worst.detail, error, allowed=worst.limit)
     if check.status != "passed":
         return check
-    if not any(varies([*(usual or {}).get(tensor, ())[:1], *values]) for tensor, values in wanted.items()):
+    if not any(trial.tells([*(usual or {}).get(tensor, ())[:1], *values]) for tensor, values in wanted.items()):
         return replace(check, status="inconclusive", detail=CONSTANT)
     with_rounding = distance(wanted, got, allowed._replace(exact_integers=True), usual, finite_only=True)
     if with_rounding > _MOSTLY_ROUNDING:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from circlefuse import Accelerator, Delegate, UsageError, diff, load, optimize
+from circlefuse.ir import Opaque
 from circlefuse.ops import Add, Mul, Sqrt, Tanh
 from circlefuse.testing import model_of, tensor
 from tests.runtimes.test_accelerators import needs_gpu
@@ -35,7 +36,8 @@ class TestDelegate:
     def test_taking_no_op_is_an_error_and_a_crash_proves_nothing(self, batch_norms, library):
         with pytest.raises(UsageError, match="took no op"):
             diff(batch_norms, on=Delegate(library, {"ops": "none"}))
-        assert "crashed" in diff(batch_norms, on=Delegate(library, {"crash": "MUL"}))["values"]["reason"]
+        reason = diff(batch_norms, on=Delegate(library, {"crash": "MUL"}))["values"]["reason"]
+        assert reason.startswith("B does not run on libtest.so: it crashed")
 
     def test_the_command(self, batch_norms, library, cli):
         arguments = "diff", batch_norms, "--layers", "--delegate", library, "--delegate-option", "fault=ADD"
@@ -50,6 +52,13 @@ def test_tflite_micro_agrees_at_every_layer(testdata, name):
     differences = diff(testdata / name, on="tflm")
     assert (differences["runtime"], differences["values"]["status"]) == ("TFLite Micro", "agree")
     assert len(differences["values"]["layers"]) == differences["a"]["compute_ops"]
+
+
+def test_the_side_that_does_not_run_is_named():
+    x = tensor(1, 4)
+    sound, custom = model_of(Tanh(x)), model_of(Opaque((x,), "CUSTOM:Unknown", True).typed(x.type))
+    assert diff(custom, sound)["values"]["reason"].startswith("A does not run")
+    assert diff(sound, custom)["values"]["reason"].startswith("B does not run")
 
 
 @needs_gpu
@@ -74,6 +83,7 @@ def test_underflow_counts_only_where_it_shows():
         ({}, "give a second model"),
         ({"on": "portable"}, "no runtime"),
         ({"on": Delegate("a.so"), "values": False}, "a.so"),
+        ({"on": Delegate("missing.so")}, "missing.so, since it cannot be loaded"),
     ],
 )
 def test_requests_that_would_compare_nothing(batch_norms, options, words):

@@ -145,6 +145,19 @@ def test_the_users_samples_are_what_is_run():
     assert circlefuse.compare(*same_on_positives).status == "failed"
 
 
+def test_one_sample_is_verified_unless_its_output_is_all_one_number():
+    model = model_of(Relu(tensor(1, 4)))
+    assert circlefuse.compare(model, model, inputs=positive(1, 4).values).status == "passed"
+    assert circlefuse.compare(model, model, inputs=-positive(1, 4).values).status == "inconclusive"
+
+
+def test_a_name_that_is_not_utf_8_does_not_hide_what_xnnpack_takes():
+    model = b.small_model()
+    model.subgraphs[0].tensors[4].name = b"caf\xe9"
+    [delegation] = circlefuse.compare(b.pack(model), b.pack(model), target="xnnpack").delegates
+    assert delegation.after.delegated
+
+
 def test_a_rewrite_whose_rounding_the_model_magnifies_is_declined():
     x, weights, scale = tensor(8, 64), randn(64, 64).values, positive(64)
     close = (Mul(FullyConnected(x, Const(weights * factor)), scale) for factor in (1, 1.005))
