@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from heapq import nlargest
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
@@ -11,6 +12,7 @@ from circlefuse.ir import Decode, Graph, Op, Tensor
 _SLACKS = (0, 0.005, 0.02, 0.08)
 _WIDEST_BEAM = 64
 _BEAM_WORK = 50_000  # the width times the pairs of buffers that meet, so that large graphs stay quick
+_STEPS_AHEAD = (0, 2, 8)
 
 
 class Buffer(NamedTuple):
@@ -92,11 +94,16 @@ class _Placed(NamedTuple):
 def _packed(buffers: Buffers, capacity: int, width: int) -> Offsets:
     """A beam search through time, which puts each buffer at either end of a gap. Empty if it finds no way.
 
-    Of the layouts of the live buffers, those with the widest gaps go on, each with the offsets that led to it.
+    Of the layouts of the live buffers, those go on whose gaps are widest, now and a few steps ahead. Each keeps the
+    offsets that led to it.
     """
 
     def gaps(layout: Sequence[_Placed]) -> list[range]:
         return list(map(range, (0, *(each.stop for each in layout)), (*(each.start for each in layout), capacity)))
+
+    def room(step: int, layout: Sequence[_Placed]) -> int:
+        later = ([each for each in layout if each.last >= step + ahead] for ahead in _STEPS_AHEAD)
+        return sum(max(map(len, gaps(alive))) for alive in later)
 
     order = sorted(buffers, key=lambda key: (buffers[key].first, -buffers[key].last))
     beam: dict[tuple[_Placed, ...], tuple[int, ...]] = {(): ()}
@@ -107,7 +114,7 @@ def _packed(buffers: Buffers, capacity: int, width: int) -> Offsets:
             for index, gap in enumerate(gaps(alive)):
                 for start in (gap.start, gap.stop - size) if len(gap) >= size else ():
                     layouts[*alive[:index], _Placed(start, start + size, last), *alive[index:]] = (*offsets, start)
-        beam = {layout: layouts[layout] for layout in nlargest(width, layouts, key=lambda a: max(map(len, gaps(a))))}
+        beam = {layout: layouts[layout] for layout in nlargest(width, layouts, key=partial(room, first))}
     return next((dict(zip(order, offsets, strict=True)) for offsets in beam.values()), {})
 
 
