@@ -10,21 +10,28 @@ from circlefuse.ops import Activation, Padding, reshape, vector
 from circlefuse.testing import ENCODINGS, model_of, tensor
 from tests.formats import bindings as b
 
-_STEPS = []
+STEPS = []
 
 
-def step(weight=1, quantizes=True):
-    return lambda function: _STEPS.extend([(function, quantizes)] * weight) or function
+def step(weight=1, quantizes=True, among=STEPS):
+    return lambda function: among.extend([(function, quantizes)] * weight) or function
 
 
 class Builder:
+    steps = STEPS
+    encodings = ("float32",) * 4 + ENCODINGS
+    most_steps, most_elements = 15, 3000
+
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
-        self.encoding = self.pick(["float32"] * 4 + list(ENCODINGS))
+        self.encoding = self.pick(self.encodings)
         self.is_quantized = "int" in self.encoding
         self.constants = []
-        shape = self.pick([-1, 1, 1, 2]), self.pick([1, 4, 5, 6]), self.pick([4, 6, 7]), self.pick([1, 2, 4, 6])
+        shape = self.input_shape()
         self.values = [tensor(*shape) for _ in range(self.pick([1, 1, 2]))]
+
+    def input_shape(self):
+        return self.pick([-1, 1, 1, 2]), self.pick([1, 4, 5, 6]), self.pick([4, 6, 7]), self.pick([1, 2, 4, 6])
 
     def pick(self, choices):
         return choices[self.rng.integers(len(choices))]
@@ -56,13 +63,13 @@ class Builder:
         return int(self.rng.integers(1, x.type.rank))
 
     def outputs(self):
-        steps = [function for function, quantizes in _STEPS if quantizes or not self.is_quantized]
-        inputs, wanted = len(self.values), self.rng.integers(3, 16)
+        steps = [function for function, quantizes in self.steps if quantizes or not self.is_quantized]
+        inputs, wanted = len(self.values), self.rng.integers(3, self.most_steps + 1)
         while len(self.values) < inputs + wanted:
             x = self.values[-1] if self.chance(0.8) else self.pick(self.values)
             with contextlib.suppress(Decline, ValueError, IndexError):  # the step does not fit this operand
                 y = self.pick(steps)(self, x)
-                if y.type.rank >= 2 and 0 < y.type.size < 3000 and -1 not in y.type.shape[1:]:
+                if y.type.rank >= 2 and 0 < y.type.size < self.most_elements and -1 not in y.type.shape[1:]:
                     self.values.append(y)
         made = self.values[inputs:]
         return list(dict.fromkeys([made[-1], *(value for value in made if self.chance(0.12))]))
@@ -279,8 +286,8 @@ def with_branch(model):
     )
 
 
-def random_model(seed):
-    g = Builder(seed)
+def random_model(seed, builder=Builder):
+    g = builder(seed)
     model = b.unpack(to_bytes(model_of(g.outputs(), g.encoding)))
     # LiteRT itself corrupts its heap when a variable is resized.
     if g.encoding == "float32" and g.values[0].type.is_static and g.chance(0.25):
