@@ -28,7 +28,8 @@ from circlefuse.ops import (
 )
 from circlefuse.passes.pipeline import PIPELINE
 from circlefuse.rewrite import Match, rule
-from circlefuse.rules.common.affine import affine_chain, parameters
+from circlefuse.rules.common.affine import affine_chain
+from circlefuse.rules.common.weights import parameters
 from circlefuse.rules.fusion.batch_norm import fold_affine, fold_affine_backward, merge_affine, mul_add_to_depthwise
 from circlefuse.testing import ENCODINGS, applies, catches, declines, model_of, positive, randn, tensor
 from tests.formats.bindings import run

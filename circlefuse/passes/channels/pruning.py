@@ -13,9 +13,9 @@ from circlefuse.passes.channels.group import Group, channels_of, is_layer
 from circlefuse.passes.channels.ranges import ChannelRanges, accumulator_scales, reads_padding, weights_of
 from circlefuse.rewrite import Match, Pass, Rewriter, rule
 from circlefuse.rewrite.gain import require_gain
-from circlefuse.rules.common.affine import parameters
 from circlefuse.rules.common.readers import substituted
 from circlefuse.rules.common.shortening import Shortened, rounding_lanes, rounds_by_position
+from circlefuse.rules.common.weights import parameters
 
 _VECTOR = 8  # kernels take about this many channels at once, and are no faster on fewer
 _NEAREST_ACTIVATION = 3  # how many ops before a layer are asked for the range of its input

@@ -13,7 +13,7 @@ from circlefuse import ops
 from circlefuse.analysis.ranges import GREATEST_FLOAT, Range
 from circlefuse.ir import INT16, Array, Const, Decline, Op, Value, constant, require
 from circlefuse.passes.channels.group import Group, Link, channels_of
-from circlefuse.rules.common.affine import parameters
+from circlefuse.rules.common.weights import parameters
 
 _LARGEST_SUM = 2**31
 _DOUBLE_ROUNDING = 0.25  # in steps, beyond the half step of any rounding; some kernels round a product and its shift

@@ -1,4 +1,4 @@
-"""Ways of seeing ops that several rules share. Each owns one set of details, once."""
+"""Arithmetic with a constant as a scale and a shift, and when several of those may be merged."""
 
 import math
 from typing import NamedTuple
@@ -6,15 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from circlefuse.analysis.ranges import effective_activation
-from circlefuse.ir import FLOAT32, Array, Const, Decline, Op, Value, require
-from circlefuse.ops import Activation, Add, Arithmetic, BatchMatMul, Binary, Div, Linear, Neg, Sub
+from circlefuse.ir import Array, Const, Decline, Op, Value, require
+from circlefuse.ops import Activation, Add, Arithmetic, Binary, Div, Linear, Neg, Sub
 from circlefuse.rewrite import Match
+from circlefuse.rules.common.weights import parameters, peak
 
 AffineOp = Arithmetic | Neg
 AFFINE_OPS = (Arithmetic, Neg)
 
-PORTABLE_RANK = 4
-"""Every kernel and delegate works on this many axes."""
 LARGEST_SHIFT = 1024.0
 """A shift that is moved and later cancels leaves its rounding behind: up to this size, 6e-5 in float32."""
 _ROUNDING_SHIFT = 2.0**22  # from here on, adding it in float32 is a way of rounding
@@ -120,39 +119,6 @@ def _loses_epsilon(shift: Array, earlier: Array, scale: Array) -> bool:
 
 def require_epsilon_kept(shift: Array, earlier: Array, scale: Array = _ONE) -> None:
     require(not _loses_epsilon(shift, earlier, scale), "an epsilon would be lost in the sum")
-
-
-def peak(values: Array) -> float:
-    """The greatest magnitude, or NaN if there is one. On a short vector, `max` takes four times as long."""
-    sizes = np.abs(values)
-    return float(sizes.item(sizes.argmax())) if sizes.size else 0.0
-
-
-def parameters(f: Linear) -> tuple[Const, Array]:
-    """A linear op's weights, and its bias in real numbers."""
-    weights, bias, x, result = f.weights, f.bias, f.x.type, f.type
-    if not isinstance(weights, Const):
-        raise Decline(f"the weights of {f.name} are computed at run time")
-    require(result.is_real and x.is_real and result.dtype is x.dtype)
-    if bias is None:
-        return weights, np.zeros(f.out_channels)
-    if not isinstance(bias, Const):
-        raise Decline(f"the bias of {f.name} is computed at run time")
-    x_quant, weight_quant = x.quant, weights.type.quant
-    if x_quant is None or weight_quant is None:
-        require(bias.type.dtype is FLOAT32)
-        values = bias.values.ravel()
-        if not math.isfinite(peak(values)):  # kernels clamp it to a number
-            raise Decline(f"the bias of {f.name} is not finite")
-        return weights, values
-    # Kernels never read a quantized bias's own scale.
-    require(len(weight_quant.scales) in (1, f.out_channels))
-    return weights, bias.raw.ravel() * np.multiply(weight_quant.scales, x_quant.scale)
-
-
-def sums_exactly(f: Linear | BatchMatMul) -> bool:
-    """Integer sums do not depend on their order. Float sums do, and the order follows the shapes."""
-    return f.type.quant is not None
 
 
 def folded(f: Linear, chain: Affine) -> Linear:

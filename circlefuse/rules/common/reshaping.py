@@ -4,6 +4,9 @@ from circlefuse import ops
 from circlefuse.ir import DYNAMIC, Const, Shape, Value, require
 from circlefuse.ops.axes import at_rank
 
+PORTABLE_RANK = 4
+"""Every kernel and delegate works on this many axes."""
+
 
 def in_shape(x: Value, shape: Shape) -> Value:
     """`x` in a shape that holds as many elements, with no op if none is needed.

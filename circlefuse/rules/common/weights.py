@@ -1,12 +1,46 @@
-"""What rules do to a linear op's parameters."""
+"""Reading and rebuilding a linear op's parameters."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from circlefuse.ir import Array, Const, Quantization, TensorType, Value, constant, require
-from circlefuse.ops import Activation, Linear, Pair, TransposeConv, clamp
+from circlefuse.ir import FLOAT32, Array, Const, Decline, Quantization, TensorType, Value, constant, require
+from circlefuse.ops import Activation, BatchMatMul, Linear, Pair, TransposeConv, clamp
+
+
+def peak(values: Array) -> float:
+    """The greatest magnitude, or NaN if there is one. On a short vector, `max` takes four times as long."""
+    sizes = np.abs(values)
+    return float(sizes.item(sizes.argmax())) if sizes.size else 0.0
+
+
+def parameters(f: Linear) -> tuple[Const, Array]:
+    """A linear op's weights, and its bias in real numbers."""
+    weights, bias, x, result = f.weights, f.bias, f.x.type, f.type
+    if not isinstance(weights, Const):
+        raise Decline(f"the weights of {f.name} are computed at run time")
+    require(result.is_real and x.is_real and result.dtype is x.dtype)
+    if bias is None:
+        return weights, np.zeros(f.out_channels)
+    if not isinstance(bias, Const):
+        raise Decline(f"the bias of {f.name} is computed at run time")
+    x_quant, weight_quant = x.quant, weights.type.quant
+    if x_quant is None or weight_quant is None:
+        require(bias.type.dtype is FLOAT32)
+        values = bias.values.ravel()
+        if not math.isfinite(peak(values)):  # kernels clamp it to a number
+            raise Decline(f"the bias of {f.name} is not finite")
+        return weights, values
+    # Kernels never read a quantized bias's own scale.
+    require(len(weight_quant.scales) in (1, f.out_channels))
+    return weights, bias.raw.ravel() * np.multiply(weight_quant.scales, x_quant.scale)
+
+
+def sums_exactly(f: Linear | BatchMatMul) -> bool:
+    """Integer sums do not depend on their order. Float sums do, and the order follows the shapes."""
+    return f.type.quant is not None
 
 
 def is_per_channel(weights: Value) -> bool:

@@ -9,9 +9,9 @@ from circlefuse.ir import DYNAMIC, Const, Value, constant, require
 from circlefuse.ops.axes import product, with_dim
 from circlefuse.ops.transposed import as_convolution
 from circlefuse.rewrite import Match, rule
-from circlefuse.rules.common.affine import sums_exactly
 from circlefuse.rules.common.permutations import matrix_transpose, transposed
 from circlefuse.rules.common.reshaping import in_shape, tiled
+from circlefuse.rules.common.weights import sums_exactly
 from circlefuse.rules.layout.matmul import as_dense
 from circlefuse.rules.rank.merging import with_batch_as_rows
 

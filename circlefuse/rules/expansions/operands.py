@@ -22,9 +22,8 @@ from circlefuse.ir import (
 )
 from circlefuse.ops.axes import at_rank
 from circlefuse.rewrite import Match, rule
-from circlefuse.rules.common.affine import PORTABLE_RANK
 from circlefuse.rules.common.readers import substituted
-from circlefuse.rules.common.reshaping import in_shape, tiled
+from circlefuse.rules.common.reshaping import PORTABLE_RANK, in_shape, tiled
 
 _Broadcasting = ops.Binary | ops.SelectV2
 

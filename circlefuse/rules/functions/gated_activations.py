@@ -12,7 +12,7 @@ import numpy as np
 from circlefuse.ir import FLOAT16, INT16, Array, Const, Value, require
 from circlefuse.ops import Add, Erf, Gelu, HardSwish, Linear, Relu0To1, Relu6, Tanh
 from circlefuse.rewrite.patterns import either, one_of, pattern
-from circlefuse.rules.common.affine import parameters
+from circlefuse.rules.common.weights import parameters
 from circlefuse.rules.functions.spellings import Factor, Real, clipped, polynomial, product
 
 _TANH_SLOPE = math.sqrt(2 / math.pi)

@@ -13,7 +13,8 @@ from circlefuse.ops import Activation
 from circlefuse.rewrite import Match, rule
 from circlefuse.rewrite.match import first_computed_operand
 from circlefuse.rewrite.pattern_constants import rounding_error
-from circlefuse.rules.common.affine import PORTABLE_RANK, split_constant
+from circlefuse.rules.common.affine import split_constant
+from circlefuse.rules.common.reshaping import PORTABLE_RANK
 from circlefuse.rules.functions.spellings import SIX_DIGITS, compact
 
 _LONGEST_PATH = 7

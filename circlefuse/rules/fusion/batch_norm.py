@@ -23,7 +23,8 @@ from circlefuse.ops import (
 )
 from circlefuse.ops.axes import normalized
 from circlefuse.rewrite import Match, Tag, rule
-from circlefuse.rules.common.affine import Affine, AffineOp, affine_chain, folded, peak
+from circlefuse.rules.common.affine import Affine, AffineOp, affine_chain, folded
+from circlefuse.rules.common.weights import peak
 from circlefuse.rules.fusion.commuting import Commuting, require_commutes
 
 _DEEPEST = 8

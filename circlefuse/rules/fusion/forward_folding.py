@@ -25,10 +25,9 @@ from circlefuse.rules.common.affine import (
     Affine,
     AffineOp,
     affine_chain,
-    parameters,
-    peak,
     require_epsilon_kept,
 )
+from circlefuse.rules.common.weights import parameters, peak
 from circlefuse.rules.fusion.commuting import Commuting, require_commutes
 
 _DEEPEST = 8

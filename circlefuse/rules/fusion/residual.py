@@ -11,7 +11,8 @@ from circlefuse.ir.encoding import require_faithful
 from circlefuse.ops import Add, Concatenation, Conv2D, Convolution, Quantize, Sub
 from circlefuse.ops.window import Window
 from circlefuse.rewrite import Match, Tag, rule
-from circlefuse.rules.common.affine import Affine, affine_behind, identity, parameters
+from circlefuse.rules.common.affine import Affine, affine_behind, identity
+from circlefuse.rules.common.weights import parameters
 
 
 class _Branch(NamedTuple):

@@ -10,9 +10,9 @@ import numpy as np
 from circlefuse.ir import DYNAMIC, UINT8, Const, Value, constant, require
 from circlefuse.ops import Arithmetic, Conv2D, Padding, Prelu
 from circlefuse.rewrite import Match, Tag, rule
-from circlefuse.rules.common.affine import sums_exactly
 from circlefuse.rules.common.padding import padded
 from circlefuse.rules.common.reshaping import in_shape
+from circlefuse.rules.common.weights import sums_exactly
 from circlefuse.rules.kernels.filters import (
     FOR_VECTORS,
     Chooser,

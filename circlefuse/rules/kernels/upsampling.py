@@ -23,9 +23,9 @@ from circlefuse.ops import (
     Window,
 )
 from circlefuse.rewrite import Match, Tag, rule
-from circlefuse.rules.common.affine import parameters
 from circlefuse.rules.common.padding import paddings
 from circlefuse.rules.common.reshaping import in_shape
+from circlefuse.rules.common.weights import parameters
 from circlefuse.rules.kernels.filters import FOR_VECTORS, Framed, gathered, in_place_of, is_affordable, stored_weights
 
 _MOST_PHASES = 8

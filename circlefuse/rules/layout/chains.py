@@ -8,8 +8,8 @@ from circlefuse.ir import FLOAT32, Array, Const, Decline, Value, constant, requi
 from circlefuse.ops import Activation, Conv2D, FullyConnected, Linear
 from circlefuse.rewrite import Match, rule
 from circlefuse.rewrite.match import LONGEST_PATH
-from circlefuse.rules.common.affine import parameters, peak, require_epsilon_kept
-from circlefuse.rules.common.weights import are_stored_alike
+from circlefuse.rules.common.affine import require_epsilon_kept
+from circlefuse.rules.common.weights import are_stored_alike, parameters, peak
 
 _SMALL_BYTES = 8 << 10  # larger weights may be shared, and the size gate would then decline the whole chain
 

@@ -16,8 +16,7 @@ from circlefuse.ops import (
     vector,
 )
 from circlefuse.rewrite import Match, rule
-from circlefuse.rules.common.affine import parameters, sums_exactly
-from circlefuse.rules.common.weights import is_per_channel, with_outputs
+from circlefuse.rules.common.weights import is_per_channel, parameters, sums_exactly, with_outputs
 
 
 @rule(when=lambda conv, _: conv.groups > 1)

@@ -8,10 +8,9 @@ import numpy as np
 from circlefuse.ir import DYNAMIC, Array, Const, Decline, Shape, Value, constant, require
 from circlefuse.ops import Add, Conv2D, FullyConnected, Reshaping, Sub, Transpose, reshape
 from circlefuse.rewrite import Match, rule
-from circlefuse.rules.common.affine import parameters, sums_exactly
 from circlefuse.rules.common.permutations import Permutation, identity, inverse
 from circlefuse.rules.common.sizes import take_size_arithmetic
-from circlefuse.rules.common.weights import are_stored_alike, is_per_channel, with_outputs
+from circlefuse.rules.common.weights import are_stored_alike, is_per_channel, parameters, sums_exactly, with_outputs
 
 _PORTABLE_RANKS = range(2, 5)  # of a dense layer's input
 

@@ -18,9 +18,9 @@ from circlefuse.ops import (
     vector,
 )
 from circlefuse.rewrite import Match, rule
-from circlefuse.rules.common.affine import sums_exactly
 from circlefuse.rules.common.padding import padded, pads_as_same
 from circlefuse.rules.common.sizes import shape_values
+from circlefuse.rules.common.weights import sums_exactly
 
 
 @rule

@@ -17,8 +17,10 @@ from circlefuse.ops import (
     reshape,
 )
 from circlefuse.rewrite import Match, rule
-from circlefuse.rules.common.affine import PORTABLE_RANK, AffineOp, affine, affine_chain, folded, sums_exactly
+from circlefuse.rules.common.affine import AffineOp, affine, affine_chain, folded
 from circlefuse.rules.common.permutations import inverse, is_reshape, matrix_transpose, permuted, reshaped_layout
+from circlefuse.rules.common.reshaping import PORTABLE_RANK
+from circlefuse.rules.common.weights import sums_exactly
 
 _DEEPEST = 6
 

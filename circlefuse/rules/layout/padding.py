@@ -7,10 +7,9 @@ import numpy as np
 from circlefuse.ir import INT16, INT32, Const, Value, constant, require
 from circlefuse.ops import Conv2D, Convolution, MaxPool2D, Pad, Padded, Padding, PadV2
 from circlefuse.rewrite import Match, rule
-from circlefuse.rules.common.affine import parameters, sums_exactly
 from circlefuse.rules.common.known_range import known_range
 from circlefuse.rules.common.padding import padded, paddings, pads_as_same
-from circlefuse.rules.common.weights import with_zeros
+from circlefuse.rules.common.weights import parameters, sums_exactly, with_zeros
 
 _NONE = (0, 0)
 _FILLING: tuple[type[Padded], ...] = (Pad, PadV2)

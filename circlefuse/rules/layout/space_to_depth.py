@@ -6,8 +6,8 @@ from itertools import product
 from circlefuse.ir import Array, Value, constant, require
 from circlefuse.ops import Concatenation, Conv2D, Padding, StridedSlice
 from circlefuse.rewrite import Match, rule
-from circlefuse.rules.common.affine import sums_exactly
 from circlefuse.rules.common.padding import pads_as_same
+from circlefuse.rules.common.weights import sums_exactly
 
 _LONGEST_CHAIN = 2  # one slice for the rows and one for the columns
 

@@ -6,7 +6,7 @@ from circlefuse.analysis.ranges import effective_activation
 from circlefuse.ir import Const, Decline, Op, Value, require
 from circlefuse.ops import Activation, Arithmetic, Clamp, Fusable, Linear, Pool, Reshaping, Transpose, reshape
 from circlefuse.rewrite import Match, rule
-from circlefuse.rules.common.affine import PORTABLE_RANK, Affine, affine, folded, identity, split_constant
+from circlefuse.rules.common.affine import Affine, affine, folded, identity, split_constant
 from circlefuse.rules.common.permutations import (
     Permutation,
     inverse,
@@ -16,6 +16,7 @@ from circlefuse.rules.common.permutations import (
     reshaped_layout,
     transposed,
 )
+from circlefuse.rules.common.reshaping import PORTABLE_RANK
 from circlefuse.rules.common.weights import clamped
 
 _LONGEST_CHAIN = 8

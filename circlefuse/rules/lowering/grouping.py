@@ -10,9 +10,9 @@ from circlefuse.ops import Concatenation, Conv2D, Convolution, DepthwiseConv2D, 
 from circlefuse.ops.axes import with_dim
 from circlefuse.rewrite import Match, Tag, rule
 from circlefuse.rewrite.rule import follows
-from circlefuse.rules.common.affine import parameters, sums_exactly
 from circlefuse.rules.common.selections import Selection, selection
 from circlefuse.rules.common.shortening import rounding_lanes
+from circlefuse.rules.common.weights import parameters, sums_exactly
 from circlefuse.rules.lowering.siblings import has_usual_bias, stacked
 
 _CUTS = (Slice, StridedSlice, Split, SplitV)

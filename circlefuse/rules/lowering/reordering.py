@@ -22,7 +22,7 @@ from circlefuse.ops import (
 )
 from circlefuse.rewrite import Match, Tag, rule
 from circlefuse.rewrite.rule import follows
-from circlefuse.rules.common.affine import parameters, sums_exactly
+from circlefuse.rules.common.weights import parameters, sums_exactly
 
 _LEAST_SAVING = 16  # multiplications for each element of a new sum; a smaller one is too close to call
 

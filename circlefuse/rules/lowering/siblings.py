@@ -11,7 +11,7 @@ from circlefuse.ops import Concatenation, Conv2D, FullyConnected, Linear, Split,
 from circlefuse.ops.axes import normalized
 from circlefuse.rewrite import Match, Tag, rule
 from circlefuse.rewrite.match import is_rewritable
-from circlefuse.rules.common.affine import parameters, sums_exactly
+from circlefuse.rules.common.weights import parameters, sums_exactly
 
 _Layer = Conv2D | FullyConnected
 

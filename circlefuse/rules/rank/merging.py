@@ -15,8 +15,7 @@ from circlefuse import ops
 from circlefuse.ir import DYNAMIC, FLOAT32, AxisMove, Const, Decline, Op, Shape, Tensor, Use, Value, require
 from circlefuse.ops.axes import at_rank, product, with_dim
 from circlefuse.ops.movement import like
-from circlefuse.rules.common.affine import PORTABLE_RANK
-from circlefuse.rules.common.reshaping import has_known_shape, in_shape, tiled
+from circlefuse.rules.common.reshaping import PORTABLE_RANK, has_known_shape, in_shape, tiled
 from circlefuse.rules.common.selections import Selection, Slicing, selection, whole_spans
 from circlefuse.rules.rank.transposition import Transposition
 

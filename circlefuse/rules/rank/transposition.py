@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from circlefuse.ir import Shape
 from circlefuse.ops.axes import product
-from circlefuse.rules.common.affine import PORTABLE_RANK
 from circlefuse.rules.common.permutations import Permutation, inverse, permuted
+from circlefuse.rules.common.reshaping import PORTABLE_RANK
 
 
 class Transposition(NamedTuple):

@@ -8,7 +8,7 @@ from circlefuse.ir import Const, Decline, Graph, Op, Tensor, Value
 from circlefuse.ir.build import expressions
 from circlefuse.ir.sealed import assign
 from circlefuse.rewrite import Match
-from circlefuse.rules.common.affine import PORTABLE_RANK
+from circlefuse.rules.common.reshaping import PORTABLE_RANK
 from circlefuse.rules.regions.layout import Frame, Layout
 
 NO_SAVING = 0, 0

@@ -21,10 +21,11 @@ from circlefuse.ir import (
     require,
 )
 from circlefuse.rewrite import Match, Replacement, follows, rule
-from circlefuse.rules.common.affine import LARGEST_SHIFT, affine, parameters, require_epsilon_kept, split_constant
+from circlefuse.rules.common.affine import LARGEST_SHIFT, affine, require_epsilon_kept, split_constant
 from circlefuse.rules.common.known_range import require_nonzero
 from circlefuse.rules.common.readers import bypassing
 from circlefuse.rules.common.reshaping import in_shape
+from circlefuse.rules.common.weights import parameters
 
 # The types between which every runtime casts, each with those that hold all of its values.
 _WIDER = {BOOL: (UINT8, INT32, INT64, FLOAT32), UINT8: (INT32, INT64, FLOAT32), INT32: (INT64,)}

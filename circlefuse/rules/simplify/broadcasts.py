@@ -5,8 +5,8 @@ from circlefuse.analysis.dimensions import sizes_of
 from circlefuse.ir import INT16, Op, Tensor, Value, integers, require
 from circlefuse.ir.types import broadcast_shapes
 from circlefuse.rewrite import Match, Replacement, rule
-from circlefuse.rules.common.affine import PORTABLE_RANK
 from circlefuse.rules.common.readers import bypassing, substituted
+from circlefuse.rules.common.reshaping import PORTABLE_RANK
 from circlefuse.rules.common.sizes import shape_values
 
 

@@ -7,8 +7,9 @@ import numpy as np
 from circlefuse import ops
 from circlefuse.ir import FLOAT32, INT8, INT16, UINT8, Const, Decline, Op, Quantization, TensorType, Value, require
 from circlefuse.rewrite import Match, rule
-from circlefuse.rules.common.affine import PORTABLE_RANK, peak
 from circlefuse.rules.common.readers import substituted
+from circlefuse.rules.common.reshaping import PORTABLE_RANK
+from circlefuse.rules.common.weights import peak
 
 _DEEPEST = 8
 

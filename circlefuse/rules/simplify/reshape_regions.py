@@ -11,8 +11,7 @@ from circlefuse.ir import DYNAMIC, AxisMap, Decline, Op, Shape, Tensor, Value, r
 from circlefuse.ir.sealed import assign
 from circlefuse.ops.axes import AxisGroups, at_rank, reshape_groups
 from circlefuse.rewrite import Match, Replacement, Tag, rule
-from circlefuse.rules.common.affine import PORTABLE_RANK
-from circlefuse.rules.common.reshaping import has_known_shape, in_shape
+from circlefuse.rules.common.reshaping import PORTABLE_RANK, has_known_shape, in_shape
 from circlefuse.rules.regions import Frame, Layout, Region, best_plan
 from circlefuse.rules.simplify.reshapes import rounds_by_shape, with_result_shape
 

@@ -6,9 +6,8 @@ from circlefuse import ops
 from circlefuse.ir import DYNAMIC, Const, Decline, Op, Shape, Value, integers, require
 from circlefuse.ops.axes import at_rank
 from circlefuse.rewrite import Match, Replacement, rule
-from circlefuse.rules.common.affine import PORTABLE_RANK
 from circlefuse.rules.common.readers import bypassing, substituted
-from circlefuse.rules.common.reshaping import has_known_shape, in_shape
+from circlefuse.rules.common.reshaping import PORTABLE_RANK, has_known_shape, in_shape
 from circlefuse.rules.common.selections import selection
 
 _Stretching = ops.Tile | ops.BroadcastTo | ops.Reduction

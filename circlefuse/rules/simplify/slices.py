@@ -9,9 +9,8 @@ from circlefuse import ops
 from circlefuse.ir import Const, Decline, Op, Tensor, Value, require
 from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rewrite.match import is_rewritable
-from circlefuse.rules.common.affine import PORTABLE_RANK
 from circlefuse.rules.common.readers import bypassing
-from circlefuse.rules.common.reshaping import in_shape
+from circlefuse.rules.common.reshaping import PORTABLE_RANK, in_shape
 from circlefuse.rules.common.selections import Selection, Slicing, Splitting, drops_axes, selection
 
 _MOST_SIBLINGS = 1024
