@@ -25,6 +25,7 @@ class Buffer(NamedTuple):
 
 Buffers: TypeAlias = Mapping[Hashable, Buffer]
 Offsets: TypeAlias = Mapping[Hashable, int]
+_Trail: TypeAlias = "tuple[int, _Trail] | None"  # offsets, the latest first; a linked list grows without being copied
 
 
 def lifetimes(ops: Sequence[Op], inputs: Iterable[Tensor], outputs: Collection[Tensor]) -> dict[Tensor, Buffer]:
@@ -94,8 +95,7 @@ class _Placed(NamedTuple):
 def _packed(buffers: Buffers, capacity: int, width: int) -> Offsets:
     """A beam search through time, which puts each buffer at either end of a gap. Empty if it finds no way.
 
-    Of the layouts of the live buffers, those go on whose gaps are widest, now and a few steps ahead. Each keeps the
-    offsets that led to it.
+    Of the layouts of the live buffers, those go on whose gaps are widest, now and a few steps ahead.
     """
 
     def gaps(layout: Sequence[_Placed]) -> list[range]:
@@ -106,16 +106,19 @@ def _packed(buffers: Buffers, capacity: int, width: int) -> Offsets:
         return sum(max(map(len, gaps(alive))) for alive in later)
 
     order = sorted(buffers, key=lambda key: (buffers[key].first, -buffers[key].last))
-    beam: dict[tuple[_Placed, ...], tuple[int, ...]] = {(): ()}
+    beam: dict[tuple[_Placed, ...], _Trail] = {(): None}
     for size, first, last in map(buffers.__getitem__, order):
         layouts = {}
-        for layout, offsets in beam.items():
+        for layout, trail in beam.items():
             alive = [each for each in layout if each.last >= first]
             for index, gap in enumerate(gaps(alive)):
                 for start in (gap.start, gap.stop - size) if len(gap) >= size else ():
-                    layouts[*alive[:index], _Placed(start, start + size, last), *alive[index:]] = (*offsets, start)
+                    layouts[*alive[:index], _Placed(start, start + size, last), *alive[index:]] = start, trail
         beam = {layout: layouts[layout] for layout in nlargest(width, layouts, key=partial(room, first))}
-    return next((dict(zip(order, offsets, strict=True)) for offsets in beam.values()), {})
+    offsets, trail = {}, next(iter(beam.values()), None)
+    while trail:
+        offsets[order.pop()], trail = trail
+    return offsets
 
 
 def _conflicts(buffers: Buffers) -> dict[Hashable, list[Hashable]]:

@@ -69,10 +69,20 @@ def test_the_arena_of_shipped_models(shared_models, name):
     assert arena_of(model).total == pytest.approx(real_arena(model), rel=0.01)
 
 
+def random_buffers(seed):
+    numbers = np.random.default_rng(seed).integers(1, [100, 20, 6], (30, 3)).tolist()
+    return {key: Buffer(size, first, first + steps) for key, (size, first, steps) in enumerate(numbers)}
+
+
+@pytest.mark.parametrize("seed", [6, 12, 14])
+def test_no_gap_is_left_where_the_widest_one_for_now_is_a_dead_end(seed):
+    buffers = random_buffers(seed)
+    assert extent(buffers, compact(buffers)) == max(live_bytes(buffers.values()))
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_buffers_that_are_needed_together_never_overlap(seed):
-    numbers = np.random.default_rng(seed).integers(1, [100, 20, 6], (30, 3)).tolist()
-    buffers = {key: Buffer(size, first, first + steps) for key, (size, first, steps) in enumerate(numbers)}
+    buffers = random_buffers(seed)
     offsets = compact(buffers)
     for step in range(26):
         spans = sorted((offsets[key], b.size) for key, b in buffers.items() if b.first <= step <= b.last)
