@@ -5,6 +5,7 @@ import copy
 import os
 import stat
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Literal, NamedTuple, TypeAlias
 
 from circlefuse.ir.blob import Blob
@@ -89,8 +90,7 @@ class Model(Sealed):
         """Tensors that are written without their names."""
 
     def ops(self) -> Iterator[Op]:
-        for graph in self.graphs:
-            yield from graph.nodes()
+        return chain.from_iterable(map(Graph.nodes, self.graphs))
 
     def compute_ops(self) -> Iterator[Op]:
         """Every op but those that only decode stored weights."""

@@ -133,8 +133,9 @@ def needed_release(op: Op, version: int | None = None) -> Release:
 
 def _unversioned(op: Op) -> Release:
     """Some forms came without a new version, so that earlier releases load them and compute wrong numbers."""
-    if any(tensor._companions for tensor in op.input_tensors):  # blockwise quantization
-        return 2, 20, 0
+    for tensor in op.input_tensors:
+        if tensor._companions:  # blockwise quantization
+            return 2, 20, 0
     return (2, 10, 0) if isinstance(op, ops.FullyConnected) and _per_channel(op) else OLDEST
 
 

@@ -78,7 +78,7 @@ class Legalize(Pass):
         by_root, names = self._rules_by_root(rewriter.census(graph)), {rule.name for rule in self.rules}
         search = _Search(self, graph, rewriter)
         for op in reversed(graph.nodes()):
-            if not by_root[type(op)]:
+            if not _any_may_apply(by_root[type(op)], op, graph):  # cheaper than asking the target
                 continue
             if not rewriter._is_supported(op):
                 _ = search.legalize(op) or replace(search, forced=True).legalize(op)
@@ -163,6 +163,13 @@ class Plan(Pass):
                     score = self.objective(graph)
                     require(score < best, f"it does not lower the objective of the {self.name} pass")
                     best = score
+
+
+def _any_may_apply(rules: Iterable[Rule], op: Op, graph: Graph) -> bool:
+    for rule in rules:  # noqa: SIM110 - `any` takes twice as long, and this is asked of every op
+        if rule.when is None or rule.when(op, graph):
+            return True
+    return False
 
 
 def _neighbours(patch: Patch, graph: Graph) -> list[Op]:

@@ -54,9 +54,12 @@ class SizeGate(Gate):
             return 0, 0
         growth = left_behind = 0
         for blob, more in change.items():
-            readers = self._readers.get(blob, 0)
-            growth += blob.size * (bool(readers + more) - bool(readers))
-            left_behind += blob.size * (more < 0 < readers + more)
+            if not (readers := self._readers.get(blob)):
+                growth += blob.size if more else 0
+            elif readers == -more:
+                growth -= blob.size
+            elif more < 0:
+                left_behind += blob.size
         return growth, max(min(growth, left_behind), 0)
 
 
