@@ -91,15 +91,17 @@ def _extended(chain: Affine, m: Match) -> Affine:
             link = affine(op)
         except Decline:
             break
-        if link.shift is not _ZERO and _order_matters(link, chain):
+        if order_matters(link, chain):
             break
         m.take(op)
         chain = chain.after(link)
     return chain
 
 
-def _order_matters(first: Affine, then: Affine) -> bool:
+def order_matters(first: Affine, then: Affine) -> bool:
     """So it does in (1 − p) + 1e-8, in (mask − 1)·1e9 + bias, and in rounding by (x + 1.5·2²³) − 1.5·2²³."""
+    if first.shift is _ZERO:
+        return False
     moved = first.shift * then.scale
     if _loses_epsilon(then.shift, moved, then.scale) or peak(first.shift) > _LARGEST_INPUT_SHIFT:
         return True

@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from circlefuse.analysis.ranges import effective_activation
 from circlefuse.ir import Const, Decline, Op, Value, require
-from circlefuse.ops import Activation, Arithmetic, Clamp, Fusable, Linear, Pool, Reshaping, Transpose, reshape
+from circlefuse.ops import Arithmetic, Clamp, Fusable, Linear, Pool, Reshaping, Transpose, reshape
 from circlefuse.rewrite import Match, rule
-from circlefuse.rules.common.affine import Affine, affine, folded, identity, split_constant
+from circlefuse.rules.common.affine import Affine, affine, folded, order_matters, split_constant
 from circlefuse.rules.common.permutations import (
     Permutation,
     inverse,
@@ -18,8 +17,6 @@ from circlefuse.rules.common.permutations import (
 )
 from circlefuse.rules.common.reshaping import PORTABLE_RANK
 from circlefuse.rules.common.weights import clamped
-
-_LONGEST_CHAIN = 8
 
 
 @rule(exact=True)
@@ -63,15 +60,15 @@ def fold_affine_through_transpose(op: Arithmetic, m: Match) -> Value:
 
     A batch norm in NCHW, as PyTorch exporters leave it.
     """
-    links = _arithmetic_chain(op, m)
-    source = split_constant(links[0])[0]
+    earlier = list(m.path(split_constant(op)[0], Arithmetic, via=lambda step: split_constant(step)[0]))
+    source = split_constant(earlier[-1] if earlier else op)[0]
     permutation, x = _permuting(source, m)
     require(m.peek(x, Linear))
-    chain = identity(x)
-    for link in links:
-        chain = _affine_in(link, inverse(permutation)).after(chain)
-    for link in links[1:]:
-        m.absorb(split_constant(link)[0], Arithmetic)
+    chain = _affine_in(op, inverse(permutation))
+    for step in earlier:
+        link = _affine_in(m.absorb(step.outputs[0], Arithmetic), inverse(permutation))
+        require(not order_matters(link, chain), f"the order of {step.name} and the sums after it matters")
+        chain = chain.after(link)
     m.absorb(source, Op)
     f = m.absorb(x, Linear)
     return transposed(clamped(folded(f, chain), op.activation, f.type.with_quant(op.type.quant)), permutation)
@@ -98,15 +95,6 @@ def _permuting(value: Value, m: Match) -> tuple[Permutation, Value]:
     if op is None or permutation is None:
         raise Decline
     return permutation, op.input_tensors[0]
-
-
-def _arithmetic_chain(last: Arithmetic, m: Match) -> list[Arithmetic]:
-    """The ops with a constant that end in `last`, with no activation between them, in execution order."""
-    links = [last]
-    while len(links) < _LONGEST_CHAIN and (link := m.peek(split_constant(links[0])[0], Arithmetic)):
-        require(effective_activation(link, m.graph) is Activation.NONE)
-        links.insert(0, link)
-    return links
 
 
 def _affine_in(op: Arithmetic, layout: Permutation) -> Affine:

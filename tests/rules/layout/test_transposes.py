@@ -336,6 +336,17 @@ def test_what_cannot_fold_through_a_transpose():
     declines(fold_affine_through_transpose, batch_norm_in_nchw(conv(activation=Activation.RELU)), because="RELU")
 
 
+def test_rounding_by_a_large_shift_does_not_fold_through_a_transpose():
+    shift = Const(1.5 * 2**23)
+    rounded = ops.Sub(Add(transpose(conv(), NCHW), shift), shift)
+    declines(fold_affine_through_transpose, rounded, because="and the sums after it matters")
+
+
+def test_an_epsilon_is_not_lost_through_a_transpose():
+    guarded = Add(ops.Sub(Const(1.0), transpose(conv(), NCHW)), Const(1e-8))
+    applies(fold_affine_through_transpose, guarded, leaving=[Conv2D, Transpose, Add])
+
+
 def test_an_activation_fuses_through_a_transpose():
     y = transpose(conv(), NCHW)
     applies(fuse_activation_through_transpose, ops.Relu6(y), leaving=[Conv2D, Transpose])
