@@ -24,12 +24,10 @@ from circlefuse.ops import (
 from circlefuse.ops.axes import normalized
 from circlefuse.rewrite import Match, Tag, rule
 from circlefuse.rules.common.affine import Affine, AffineOp, affine_chain, folded
-from circlefuse.rules.common.weights import peak
 from circlefuse.rules.fusion.commuting import Commuting, require_commutes
 
 _DEEPEST = 8
 _FEWEST_TO_REQUANTIZE = 64  # with fewer values, only the call of one kernel is saved
-_SMALLEST_FLOAT32 = 2.0**-126
 
 
 @rule
@@ -65,7 +63,6 @@ def merge_affine(op: AffineOp, m: Match) -> Value:
     """
     x, s, t = affine_chain(op, m)
     require(m.absorbed)
-    require(not 0 < peak(s) < _SMALLEST_FLOAT32, "the new scale underflows float32")
     if (s == -1).all():
         return Sub(Const(_compact(t)), x)
     scaled = x if (s == 1).all() else Mul(x, Const(_compact(s)))
