@@ -49,7 +49,7 @@ def merge_conversions(op: ops.Quantize | ops.Dequantize, m: Match) -> Value:
         m.take(inner, may_stay=True)
     else:
         m.absorb(op.x, ops.Quantize)
-        require(_covers(middle, source) or _covers(middle, result) or source.quant is result.quant, "it saturates")
+        require(source.quant is result.quant or _saturates_no_more(middle, source, result), "it saturates")
     if (source.dtype, source.quant) == (result.dtype, result.quant):
         m.exact = is_lossless
         return inner.x
@@ -124,10 +124,11 @@ def _relabels(a: TensorType, b: TensorType) -> bool:
     )
 
 
-def _covers(wide: TensorType, narrow: TensorType) -> bool:
-    assert wide.quant is not None
-    (low, high), (least, greatest) = wide.real_range, narrow.real_range
-    return low - wide.quant.scale <= least and greatest <= high + wide.quant.scale
+def _saturates_no_more(middle: TensorType, *ends: TensorType) -> bool:
+    """Whether `middle` holds the range of one of the types around it, up to a step."""
+    assert middle.quant is not None
+    (low, high), step = middle.real_range, middle.quant.scale
+    return any(low - step <= end.real_range[0] and end.real_range[1] <= high + step for end in ends)
 
 
 def _bound(op: ops.Arithmetic, operands: Sequence[Value]) -> float:
@@ -159,6 +160,8 @@ def _requantized(value: Value, result: TensorType, m: Match, depth: int) -> Valu
         moved = {part: _requantized(part, result, m, depth - 1) for part in dict.fromkeys(op.data_operands)}
         m.absorb(value, Op)
         return substituted(op, moved).typed(type)
+    if isinstance(op, ops.Quantize) and op.x.type.quant is not None:
+        require(_saturates_no_more(op.type, op.x.type, result), "it saturates")
     low, high = _RESCALING
     require(low <= result.quant.scale / op.type.quant.scale <= high, f"the scale of {op.name} would change too much")
     require(op.type.dtype is not INT16 or not isinstance(op, ops.Add | ops.Sub))  # the scales pick their kernel

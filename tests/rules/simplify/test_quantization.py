@@ -5,6 +5,7 @@ import pytest
 from circlefuse import ops
 from circlefuse.ir import INT32, Quantization
 from circlefuse.rules.simplify import SIMPLIFY
+from circlefuse.rules.simplify.quantization import fold_requantization
 from circlefuse.testing import declines
 from tests.rules.simplify.support import COARSE, cast, image, int8, quantized
 
@@ -47,6 +48,11 @@ def test_a_slow_int8_kernel_is_not_chosen():
 def test_what_has_no_int8_kernel_at_these_scales_stays_in_float(function, reason):
     y = quantized(function(ops.Dequantize(int8(1, 4, 4, 2))), COARSE)
     declines(SIMPLIFY, y, requantize=True, because=reason)
+
+
+def test_a_narrow_range_is_not_widened_to_its_readers():
+    y = quantized(quantized(int8(4, 4), Quantization.of(0.02)), Quantization.of(0.1))
+    declines(fold_requantization, y, requantize=True, because="it saturates")
 
 
 def test_a_narrow_range_between_two_wide_ones_stays():
