@@ -56,13 +56,16 @@ def without_growth(
     def unsupported(model: Model) -> int:
         return len(fit_of(model, target)["unsupported"])
 
-    whole, size, lacking = measured(rewritten(settings))
-    if size == before and source._offsets and all(patch.offsets for patch in whole.journal.patches):
-        return measured(unchanged())[0]  # its plan is as good as ours
+    def tried(settings: Settings) -> tuple[Rewritten, int, int]:
+        outcome, after, lacking = measured(rewritten(settings))
+        only_replans = source._offsets and all(patch.offsets for patch in outcome.journal.patches)
+        return measured(unchanged()) if only_replans and after == before else (outcome, after, lacking)
+
+    whole, size, lacking = tried(settings)
     if size <= before:
         return whole
     gate = partial(ArenaGate, target=target, most=arena_of(source).total)
-    lean, lean_size, lean_lacking = measured(rewritten(replace(settings, gates=(*settings.gates, gate))))
+    lean, lean_size, lean_lacking = tried(replace(settings, gates=(*settings.gates, gate)))
     if lean_size > before and min(lacking, lean_lacking) >= unsupported(source):
         note = f"The model was left as it is, since rewritten it needs an arena of {min(size, lean_size):,} bytes."
         return measured(unchanged())[0]._replace(notes=(note,))

@@ -36,8 +36,12 @@ def net():
     return model_of(ops.Add(x, inverted(x, 4, 1)), "int8")
 
 
+def gappy_layers():
+    return conv(conv(conv(conv(tensor(1, 16, 16, 6), 4, 3), 4, 3), 8, 3), 2, 3)
+
+
 def gappy():
-    return model_of(conv(conv(conv(conv(tensor(1, 16, 16, 6), 4, 3), 4, 3), 8, 3), 2, 3), "int8")
+    return model_of(gappy_layers(), "int8")
 
 
 def optimized(model, **options):
@@ -125,7 +129,7 @@ def test_a_plan_is_written_once_and_outlives_origin_tables():
 
 
 def test_the_default_target_renews_a_plan_that_it_voids():
-    y = conv(conv(conv(conv(tensor(1, 16, 16, 6), 4, 3), 4, 3), 8, 3), 2, 3)
+    y = gappy_layers()
     unplanned = model_of(ops.reshape(y, y.type.shape), "int8")
     planned = circlefuse.to_bytes(optimized(unplanned, only=["plan_memory"]).model)
     result = optimized(planned, target="portable")
@@ -161,6 +165,15 @@ def test_a_rule_that_would_grow_the_arena_is_left_out():
     assert applied(result) == {"merge_clamps"}
     assert result.memory.after < result.memory.before
     assert "the arena would grow" in [declined.reason for declined in result.journal.declined]
+
+
+def test_the_second_try_keeps_a_plan_that_is_as_good_as_its_own():
+    source = model_of([gappy_layers(), ops.Neg(tensor(1, 1024))])
+    planned = circlefuse.to_bytes(optimized(source, only=["plan_memory"]).model)
+    assert circlefuse.load(planned)._offsets
+    waste = Legalize("waste", [wasteful], unwanted=lambda _: True)
+    result = optimized(planned, rules=[waste], only=["wasteful", "plan_memory"])
+    assert not result.journal.changed
 
 
 def test_the_arena_may_grow_for_a_model_to_run():
