@@ -83,8 +83,8 @@ def _is_neutral(op: ops.Binary, x: Value, const: Const, m: Match) -> bool:
     quant, own = x.type.quant, const.type.quant
     if isinstance(op, ops.Maximum | ops.Minimum):
         require(quant == own)  # their kernels compare what is stored
-        low, high = known_range(x, m)
-        return bool(np.all(const.values <= low if isinstance(op, ops.Maximum) else const.values >= high))
+        (low, high), bound = known_range(x, m), const.rounded_values
+        return bool(np.all(bound <= low if isinstance(op, ops.Maximum) else bound >= high))
     if quant is None or own is None:
         return quant is own and bool(np.all(const.rounded_values == _NEUTRAL[type(op)]))
     if isinstance(op, ops.Add | ops.Sub):

@@ -6,8 +6,9 @@ import pytest
 from circlefuse import ops
 from circlefuse.ir import Const
 from circlefuse.ops import vector
+from circlefuse.rewrite import Greedy, Legalize, Pipeline, rule
 from circlefuse.rules.simplify import SIMPLIFY
-from circlefuse.testing import declines, tensor
+from circlefuse.testing import applies, declines, tensor
 from tests.rules.simplify.support import COARSE, image, int8, zeros
 
 # What a rule could take for its case, and the reason that it gives, if any.
@@ -27,6 +28,16 @@ TRAPS = {
 def test_a_near_miss_is_left_alone(trap):
     make, reason = TRAPS[trap]
     declines(SIMPLIFY, make(), because=reason)
+
+
+def test_a_new_bound_counts_as_the_file_will_hold_it():
+    @rule
+    def with_bound(op: ops.Abs, m):
+        m.take(m.peek(op.x, ops.Relu6), may_stay=True)
+        return ops.Minimum(op.x, Const(6 - 1e-9))
+
+    bounding = Legalize("bound", [with_bound], unwanted=lambda op: isinstance(op, ops.Abs))
+    applies(Pipeline((bounding, Greedy("simplify", SIMPLIFY))), ops.Abs(ops.Relu6(image())), leaving=[ops.Relu6])
 
 
 def test_adding_zero_stays_if_it_changes_the_scale():
