@@ -32,6 +32,10 @@ from tests.rules.simplify.support import (
 # For each rule, an expression that it rewrites, and the ops that are then left.
 CASES = {
     "fold_constants": (lambda: ops.Mul(tensor(4, 3), ops.Transpose(randn(3, 4), vector((1, 0)))), [ops.Mul]),
+    "fold_selected_elements": (
+        lambda: ops.Mul(tensor(4), ops.SelectV2(Const(np.arange(4) > 0), ops.Log(Const(np.arange(4.0))), randn(4))),
+        [ops.Mul],
+    ),
     "fold_shape": (lambda: ops.Add(tensor(4, dtype=INT32), ops.ShapeOf(image())), [ops.Add]),
     "fold_reshape_shape": (
         lambda: sharing(lambda x: reshaped_to(x, size_of(x, 0), Const(-1), Const(2)), image(-1)),
