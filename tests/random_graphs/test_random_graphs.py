@@ -18,7 +18,7 @@ TARGET_NAMES = ["portable"] * len(TARGETS) + list(TARGETS)
 NETWORK_OPTIONS = [
     *(
         {"target": name, "requantize": flag}
-        for name in ("portable", "xnnpack", "gpu", "tflm")
+        for name in ("portable", "xnnpack", "gpu", "tflm", "ethos-u55")
         for flag in (False, True)
     ),
     {"target": "tflm", "minimize": "memory"},
@@ -32,13 +32,16 @@ def source_for(seed, builder):
         pytest.skip(f"no such model can be made: {error}")
 
 
-def checked(source, **options):
-    """The optimized file. Verification is off, since it would leave a wrong rewrite out."""
+def checked(source, agreeing=(), **options):
+    """The optimized file, which is run unless it is among those known to agree with the source.
+
+    Verification is off, since it would leave a wrong rewrite out.
+    """
     result = circlefuse.optimize(source, verify=False, **options)
-    written = circlefuse.to_bytes(result.model)
-    before, after = circlefuse.load(source), circlefuse.load(written)
-    requantized = any(patch.requantizes for patch in result.journal.patches)
-    assert Verifier(before, shared_worker()).compare(after, requantized).failure is None
+    written, before = circlefuse.to_bytes(result.model), circlefuse.load(source)
+    if written not in agreeing:
+        requantized = any(patch.requantizes for patch in result.journal.patches)
+        assert Verifier(before, shared_worker()).compare(circlefuse.load(written), requantized).failure is None
 
     accounted = {*sources_of(op.origin for op in result.model.ops()), *result.model._eliminated}
     assert accounted == set(sources_of(op.origin for op in before.ops()))
@@ -48,8 +51,9 @@ def checked(source, **options):
 @pytest.mark.parametrize("seed", range(COUNT // 15))
 def test_a_random_network(seed):
     source = source_for(seed, NetworkBuilder)
+    agreeing = {source}
     for options in NETWORK_OPTIONS:
-        checked(source, **options)
+        agreeing.add(checked(source, agreeing, **options))
 
 
 @pytest.mark.parametrize("seed", range(COUNT))
