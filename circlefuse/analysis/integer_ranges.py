@@ -6,7 +6,7 @@ This takes the interval arithmetic of `ranges` over a whole graph, and adds what
 from collections.abc import Callable, Iterator
 
 from circlefuse import ops
-from circlefuse.analysis.ranges import Range, constant_range, result_range
+from circlefuse.analysis.ranges import Range, constant_range, is_integer, result_range
 from circlefuse.ir import BOOL, DYNAMIC, INT32, Graph, Op, Tensor, TensorType, Value
 from circlefuse.ops import Activation, activation_of
 
@@ -23,12 +23,12 @@ def integer_ranges(graph: Graph) -> Ranges:
         return known.get(value) or known.setdefault(value, constant_range(value))
 
     def restrict(value: Value, bounds: Range) -> None:
-        if _is_integer(value.type) and fits(bounds, value.type):  # beyond its type it may have wrapped around
+        if is_integer(value.type) and fits(bounds, value.type):  # beyond its type it may have wrapped around
             known[value] = of(value).clamped(bounds.low, bounds.high)
 
     def forward() -> None:
         for op in visible:
-            if _is_integer(op.type):
+            if is_integer(op.type):
                 for result in op.outputs:
                     restrict(result, _of_result(op, of).clamped(activation_of(op).low, activation_of(op).high))
 
@@ -47,10 +47,6 @@ def fits(bounds: Range, type: TensorType) -> bool:
     return least <= bounds.low and bounds.high <= greatest
 
 
-def _is_integer(type: TensorType) -> bool:
-    return type.quant is None and type.dtype.numpy is not None and type.dtype.numpy.kind in "iu"
-
-
 def _below(type: TensorType) -> Range:
     """An index along any axis."""
     return _SIZES if DYNAMIC in type.shape else Range(0, type.longest_axis, True)
@@ -62,7 +58,7 @@ def _of_result(op: Op, of: Ranges) -> Range:
         case ops.ArgExtreme() | ops.ShapeOf():
             return _below(first.type)
         case ops.Cast():
-            return of(first) if _is_integer(first.type) or first.type.dtype is BOOL else Range()
+            return of(first) if is_integer(first.type) or first.type.dtype is BOOL else Range()
         case ops.FloorMod():
             return Range(-of(op.b).peak, of(op.b).peak, True)
         case ops.FloorDiv() | ops.Div():

@@ -39,8 +39,7 @@ class Range(NamedTuple):
             return cls(is_number=True) if type.quant.per_channel else cls(*type.real_range, True)
         if type.dtype is BOOL:
             return cls(0, 1, True)
-        is_integer = type.dtype.numpy is not None and type.dtype.numpy.kind in "iu"
-        return cls(*type.dtype.limits, True) if is_integer else cls()
+        return cls(*type.dtype.limits, True) if is_integer(type) else cls()
 
     @classmethod
     def covering(cls, ranges: Iterable["Range"]) -> "Range":
@@ -80,6 +79,11 @@ class Range(NamedTuple):
 
 
 _ZERO, _ONE = Range(0.0, 0.0, True), Range(1.0, 1.0, True)
+
+
+def is_integer(type: TensorType) -> bool:
+    """Whether it holds plain integers, and not quantized numbers."""
+    return type.quant is None and type.dtype.numpy is not None and type.dtype.numpy.kind in "iu"
 
 
 def value_range(value: Value, graph: Graph, *, through: Container[Op] | None = None) -> Range:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from circlefuse.ir import Const, Graph, Model, Op, Tensor, Value
+from circlefuse.analysis.ranges import is_integer
+from circlefuse.ir import BOOL, Const, Graph, Model, Op, Tensor, Value
 from circlefuse.ops import Composite
 from circlefuse.ops.effects import calls_subgraph
 
@@ -70,7 +71,7 @@ class Reach:
     def _exposed_operands(self, op: Op, graph: Graph) -> set[Tensor]:
         passes = self._leads_in(op) or (self.holds(op.outputs) and not self._hazard.stops_at(op, graph))
         operands = op.input_tensors if passes else self._hazard.operands(op, graph)
-        return {x for x in operands if isinstance(x, Tensor) and not isinstance(x, Const) and not _is_integer(x)}
+        return {x for x in operands if isinstance(x, Tensor) and not isinstance(x, Const) and not _is_discrete(x)}
 
     def _leads_in(self, op: Op) -> bool:
         if isinstance(op, Composite):
@@ -105,10 +106,9 @@ class _Crossings(NamedTuple):
             elif op.kind == "READ_VARIABLE":
                 variables |= reach.holds(op.outputs)
         if returns:
-            results.update(tensor for graph in callees for tensor in graph.outputs if not _is_integer(tensor))
+            results.update(tensor for graph in callees for tensor in graph.outputs if not _is_discrete(tensor))
         return cls(variables, arguments, frozenset(results))
 
 
-def _is_integer(tensor: Tensor) -> bool:
-    dtype = tensor.type.dtype.numpy
-    return tensor.type.quant is None and dtype is not None and dtype.kind in "biu"
+def _is_discrete(tensor: Tensor) -> bool:
+    return is_integer(tensor.type) or tensor.type.dtype is BOOL

@@ -59,9 +59,8 @@ def _may_repeat_another(op: Op, graph: Graph) -> bool:
 
 def _signature(op: Op) -> Hashable:
     operands = tuple(map(_identity, op.inputs))
-    is_commutative = (
-        op.commutative and isinstance(op, Arithmetic) and op.type.quant is None
-    )  # a NaN can tell others apart
+    # With a NaN, MAXIMUM and MINIMUM depend on the order; so may the rounding of a quantized kernel.
+    is_commutative = op.commutative and isinstance(op, Arithmetic) and op.type.quant is None
     options: Hashable = op.options
     if isinstance(op, Opaque):
         options = repr([item for item in (op._wire or {}).items() if item[0] not in _NO_MEANING])

@@ -3,9 +3,13 @@
 from circlefuse import ops
 from circlefuse.ir import DYNAMIC, Const, Shape, Value, require
 from circlefuse.ops.axes import at_rank
+from circlefuse.rewrite import Match
+from circlefuse.rules.common.sizes import take_size_arithmetic
 
 PORTABLE_RANK = 4
 """Every kernel and delegate works on this many axes."""
+DENSE_RANKS = range(2, PORTABLE_RANK + 1)
+"""Every dense layer takes an input of these ranks."""
 
 
 def in_shape(x: Value, shape: Shape) -> Value:
@@ -26,6 +30,15 @@ def in_shape(x: Value, shape: Shape) -> Value:
     added = dropped_axes(shape, own)
     require(len(added) == 1)
     return ops.ExpandDims(x, Const(added[0]))
+
+
+def unreshaped(value: Value, m: Match) -> Value:
+    """The operand of the reshape that gives `value`, if one does."""
+    if m.peek(value, ops.Reshaping) is None:
+        return value
+    reshaping = m.through(value, ops.Reshaping)
+    take_size_arithmetic(reshaping.inputs[1:], m)
+    return reshaping.x
 
 
 def tiled(x: Value, shape: Shape) -> Value:

@@ -21,7 +21,6 @@ from circlefuse.ops import (
     Sub,
     activation_of,
 )
-from circlefuse.ops.axes import normalized
 from circlefuse.rewrite import Match, Tag, rule
 from circlefuse.rules.common.affine import Affine, AffineOp, affine_chain, folded
 from circlefuse.rules.fusion.commuting import Commuting, require_commutes
@@ -122,8 +121,7 @@ def _pushed(chain: Affine, activation: Activation, result: TensorType, m: Match)
 
 
 def _parts(concatenation: Concatenation, chain: Affine) -> list[Affine]:
-    rank = concatenation.type.rank
-    if normalized(concatenation.axis, rank) != rank - 1:
+    if concatenation.joined_axis != concatenation.type.rank - 1:
         return [chain._replace(x=part) for part in concatenation.parts]
     widths = [part.type.shape[-1] for part in concatenation.parts]
     require(min(widths) > 0)

@@ -9,10 +9,9 @@ from circlefuse.ir import DYNAMIC, Array, Const, Decline, Shape, Value, constant
 from circlefuse.ops import Add, Conv2D, FullyConnected, Reshaping, Sub, Transpose, reshape
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.common.permutations import Permutation, identity, inverse
+from circlefuse.rules.common.reshaping import DENSE_RANKS, unreshaped
 from circlefuse.rules.common.sizes import take_size_arithmetic
 from circlefuse.rules.common.weights import are_stored_alike, is_per_channel, parameters, sums_exactly, with_outputs
-
-_PORTABLE_RANKS = range(2, 5)  # of a dense layer's input
 
 
 @rule
@@ -35,7 +34,7 @@ def conv_to_dense(op: Reshaping, m: Match) -> Value:
 @rule(activation=True)
 def absorb_transpose_before_dense(f: FullyConnected, m: Match) -> Value:
     """dense(flatten(transpose(x)), W)  ⇒  dense(flatten(x), W with its columns permuted)"""
-    transpose = m.through(_unreshaped(f.x, m), Transpose)
+    transpose = m.through(unreshaped(f.x, m), Transpose)
     depth = f.weights.type.shape[1]
     shape, permutation = _within_rows(transpose, transpose.type.shape, depth)
     columns = _order(shape, inverse(permutation))
@@ -70,33 +69,25 @@ def fuse_parallel_dense(op: Add | Sub, m: Match) -> Value:
     return replace(f, weights=w1.with_values(w1.values + sign * w2.values, 0), bias=Const(b1 + sign * b2))
 
 
-def _unreshaped(value: Value, m: Match) -> Value:
-    if m.peek(value, Reshaping) is None:
-        return value
-    reshaping = m.through(value, Reshaping)
-    take_size_arithmetic(reshaping.inputs[1:], m)
-    return reshaping.x
-
-
 def _giving(op: Reshaping, f: FullyConnected, m: Match) -> Value:
     """`f` with the result shape of `op`."""
     *leading, units = op.type.shape or (0,)
     require(units == f.out_channels and leading.count(DYNAMIC) <= 1)
     take_size_arithmetic(op.inputs[1:], m)
     is_matrix, depth = len(leading) == 1, f.weights.type.shape[1]
-    source = _unreshaped(f.x, m)
+    source = unreshaped(f.x, m)
     x = source
     if source.type.shape != (*leading, depth) and not (is_matrix and _has_rows(source, depth)):
         # A reshape that is there anyway gives the rows. Without one, the gain is that the layer flattens.
         require(is_matrix or f.x.type.shape == (*leading, depth))
         x = f.x if source is f.x or _has_rows(f.x, depth) else reshape(source, (*leading, depth))
-    require(x.type.rank in _PORTABLE_RANKS)
+    require(x.type.rank in DENSE_RANKS)
     return replace(f, x=x, keep_num_dims=not is_matrix).typed(op.type)
 
 
 def _has_rows(x: Value, depth: int) -> bool:
     """Whether every back end's dense layer reads `x` as rows of this length."""
-    return x.type.rank in _PORTABLE_RANKS and x.type.shape[-1] == depth
+    return x.type.rank in DENSE_RANKS and x.type.shape[-1] == depth
 
 
 def _within_rows(op: Transpose, shape: Shape, length: int) -> tuple[Shape, Permutation]:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from circlefuse.ir import FLOAT32, INT8, Const, Decline, Op, Shape, Value, constant, require
+from circlefuse.ir import FLOAT32, INT8, Const, Decline, Op, Value, constant, require
 from circlefuse.ops import (
     Activation,
     BatchMatMul,
@@ -14,12 +14,11 @@ from circlefuse.ops import (
     Reshaping,
     Softmax,
     Transpose,
-    reshape,
 )
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.common.affine import AffineOp, affine, affine_chain, folded
 from circlefuse.rules.common.permutations import inverse, is_reshape, matrix_transpose, permuted, reshaped_layout
-from circlefuse.rules.common.reshaping import PORTABLE_RANK
+from circlefuse.rules.common.reshaping import PORTABLE_RANK, in_shape, unreshaped
 from circlefuse.rules.common.weights import sums_exactly
 
 _DEEPEST = 6
@@ -59,7 +58,7 @@ def drop_reshapes_around_matmul(op: Reshaping, m: Match) -> Value:
     shape = op.type.shape
     require(shape[-2:] == product.type.shape[-2:] and op.type.is_static and len(shape) <= PORTABLE_RANK)
     require(product.a.type.shape[:-2] == product.b.type.shape[:-2] and product.type.is_static)
-    operands = [_in_shape(x, (*shape[:-2], *x.type.shape[-2:]), m) for x in (product.a, product.b)]
+    operands = [in_shape(unreshaped(x, m), (*shape[:-2], *x.type.shape[-2:])) for x in (product.a, product.b)]
     require(m.seen_through)
     result = product.with_inputs(operands).typed(product.type.with_shape(shape))
     return result if softmax is None else m.absorb(op.x, Softmax).with_inputs([result])
@@ -107,14 +106,7 @@ def _untransposed(value: Value, m: Match) -> Value:
         layout = reshaped_layout(layout, transpose.type.shape, shape)
     require(is_reshape(permuted(shape, layout), permuted(inverse(layout), swap)))
     x = m.through(m.absorb(value, Reshaping).x if reshaping else value, Transpose).x
-    return x if x.type.shape == permuted(shape, swap) else reshape(x, permuted(shape, swap))
-
-
-def _in_shape(value: Value, shape: Shape, m: Match) -> Value:
-    if isinstance(value, Const):
-        return value.reshaped(shape)
-    x = m.through(value, Reshaping).x if m.peek(value, Reshaping) else value
-    return x if x.type.shape == shape else reshape(x, shape)
+    return in_shape(x, permuted(shape, swap))
 
 
 def as_dense(product: BatchMatMul) -> FullyConnected:

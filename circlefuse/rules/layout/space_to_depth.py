@@ -19,7 +19,7 @@ def fuse_space_to_depth(conv: Conv2D, m: Match) -> Value:
     The filter grows by the block size, and has the same weights in another order.
     """
     joined = m.peek(conv.x, Concatenation)
-    require(joined and joined.axis in (3, -1) and all(m.peek(part, StridedSlice) for part in joined.parts))
+    require(joined and joined.joined_axis == 3 and all(m.peek(part, StridedSlice) for part in joined.parts))
     sources, picks = zip(*(_picked(part, m) for part in m.absorb(conv.x, Concatenation).parts), strict=True)
     x = sources[0]
     require(len(set(sources)) == 1 and x.type.quant == conv.x.type.quant)

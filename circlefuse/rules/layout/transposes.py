@@ -1,9 +1,7 @@
 """A transpose by itself, after another, or between a linear op and what could fold into it."""
 
-from dataclasses import replace
-
 from circlefuse.ir import Const, Decline, Op, Value, require
-from circlefuse.ops import Arithmetic, Clamp, Fusable, Linear, Pool, Reshaping, Transpose, reshape
+from circlefuse.ops import Arithmetic, Clamp, Linear, Reshaping, Transpose, reshape
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.common.affine import Affine, affine, folded, order_matters, split_constant
 from circlefuse.rules.common.permutations import (
@@ -17,6 +15,7 @@ from circlefuse.rules.common.permutations import (
 )
 from circlefuse.rules.common.reshaping import PORTABLE_RANK
 from circlefuse.rules.common.weights import clamped
+from circlefuse.rules.fusion.activations import absorb_with_clamp
 
 
 @rule(exact=True)
@@ -78,14 +77,9 @@ def fold_affine_through_transpose(op: Arithmetic, m: Match) -> Value:
 def fuse_activation_through_transpose(op: Clamp, m: Match) -> Value:
     """relu(transpose(f(x)))  ⇒  transpose(f(x) with a fused activation)"""
     permutation, x = _permuting(op.x, m)
-    f = m.absorb(x, Fusable, activation=True)
+    f = absorb_with_clamp(x, op, m)
     m.absorb(op.x, Op)
-    both = f.activation.then(op.bounds)
-    if both is None or not f.type.is_real:
-        raise Decline
-    m.exact = f.type.quant == op.type.quant
-    require(m.exact or not isinstance(f, Pool), f"{f.name} cannot change scale")
-    return transposed(replace(f, activation=both).typed(f.type.with_quant(op.type.quant)), permutation)
+    return transposed(f, permutation)
 
 
 def _permuting(value: Value, m: Match) -> tuple[Permutation, Value]:

@@ -6,7 +6,6 @@ from collections import Counter
 from circlefuse import ops
 from circlefuse.ir import DYNAMIC, Decline, Op, Tensor, Value, require
 from circlefuse.ir.build import expressions
-from circlefuse.ops.axes import normalized
 from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rules.common.reshaping import in_shape
 from circlefuse.rules.common.selections import Selection, Slicing, Splitting, drops_axes, selection
@@ -23,7 +22,7 @@ def simplify_concatenation(op: Joining, m: Match) -> Value:
 
     Empty parts are dropped, and a PACK of one tensor is a reshape.
     """
-    axis = _axis(op)
+    axis = op.joined_axis
     parts = [part for part in op.parts if isinstance(op, ops.Pack) or part.type.shape[axis] != 0]
     require(len(parts) == 1 or 0 < len(parts) < len(op.parts))
     if len(parts) > 1:
@@ -37,12 +36,12 @@ def merge_concatenations(op: ops.Concatenation, m: Match) -> Value:
 
     Unless that makes more parts than a runtime takes.
     """
-    axis, parts = _axis(op), list[Value]()
+    axis, parts = op.joined_axis, list[Value]()
     room = next((limit for limit in _PART_LIMITS if len(op.parts) <= limit), math.inf) - len(op.parts)
     uses = Counter(op.parts)  # a part that is repeated would bring its own parts along each time
     for part in op.parts:
         inner = m.peek(part, ops.Concatenation) if uses[part] == 1 and m.is_private(part) else None
-        is_mergeable = inner is not None and _axis(inner) == axis and _only_copies(inner)
+        is_mergeable = inner is not None and inner.joined_axis == axis and _only_copies(inner)
         if inner is not None and is_mergeable and len(inner.parts) - 1 <= room:
             room -= len(inner.parts) - 1
             parts += m.absorb(part, ops.Concatenation).parts
@@ -85,7 +84,7 @@ def rejoin_slices(op: Joining, m: Match) -> Value:
     if axis is None:
         raise Decline
     # Both interleave their parts in as many runs, whatever reshapes lie between.
-    require(math.prod(first.lengths[:axis]) == math.prod(op.type.shape[: _axis(op)]))
+    require(math.prod(first.lengths[:axis]) == math.prod(op.type.shape[: op.joined_axis]))
     require(abs(math.prod(first.lengths)) == op.parts[0].type.size)  # else a reshape has changed the dynamic size
     require(first.lengths.count(DYNAMIC) == op.type.shape.count(DYNAMIC) <= 1 and first.spans[axis].step == 1)
     end = first.spans[axis].stop
@@ -94,10 +93,6 @@ def rejoin_slices(op: Joining, m: Match) -> Value:
         require(piece.spans == first.with_span(axis, following).spans)
         end = following.stop
     return first.with_span(axis, range(first.spans[axis].start, end))._replace(shape=op.type.shape).built()
-
-
-def _axis(op: Joining) -> int:
-    return normalized(op.axis, op.type.rank)
 
 
 def _only_copies(op: Joining) -> bool:
@@ -117,7 +112,7 @@ def _selected(part: Value, m: Match) -> Selection:
 
 
 def _within_part(picked: Selection, joined: Joining) -> Selection:
-    axis = _axis(joined)
+    axis = joined.joined_axis
     span = picked.spans[axis]
     if isinstance(joined, ops.Pack):
         require(len(span) == 1)

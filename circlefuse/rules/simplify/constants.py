@@ -57,10 +57,10 @@ def fold_constants(op: Op, m: Match) -> Replacement:
     if isinstance(op, ops.Reshaping):
         return _folded(op, m)[0]  # it shares its operand's bytes
     room = _SPARE_BYTES + sum(_stored_bytes(const) for const in set(data) if _dies_with({op}, const, m))
-    _require_fits(sum(type.size for type in op.types), room)
+    require(sum(type.size for type in op.types) <= room, _TOO_LARGE)
     results = _folded(op, m)
     require(not _widens(op, data, results[0]), "the weights would be widened")
-    _require_fits(sum(map(_stored_bytes, results)), room)
+    require(sum(map(_stored_bytes, results)) <= room, _TOO_LARGE)
     return dict(zip(op.outputs, results, strict=True))
 
 
@@ -175,10 +175,6 @@ def _elements(value: Value, where: Array, m: Match) -> Const:
         result = Tensor(op.type.with_shape(operands[0].type.shape), op.outputs[0].name)
         known[op.outputs[0]] = _folded(op._rewired(operands, (result,)), m)[0]
     return known.get(value) or picked(value)
-
-
-def _require_fits(size: int, room: int) -> None:
-    require(size <= room, _TOO_LARGE)
 
 
 def _stored_bytes(const: Const) -> int:

@@ -7,7 +7,7 @@ from circlefuse.ir import DYNAMIC, Const, Decline, Op, Shape, Value, integers, r
 from circlefuse.ops.axes import at_rank
 from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rules.common.readers import bypassing, substituted
-from circlefuse.rules.common.reshaping import PORTABLE_RANK, has_known_shape, in_shape
+from circlefuse.rules.common.reshaping import DENSE_RANKS, PORTABLE_RANK, has_known_shape, in_shape
 from circlefuse.rules.common.selections import selection
 
 _Stretching = ops.Tile | ops.BroadcastTo | ops.Reduction
@@ -115,7 +115,7 @@ def _reads_last_axis(dense: ops.FullyConnected, x: Value) -> bool:
 def _dense_on_rows(dense: ops.FullyConnected, op: ops.Reshaping) -> Value:
     require(dense.x is op.outputs[0] and dense.input_tensors.count(op.outputs[0]) == 1)
     # Delegates take no other ranks, and quantize a hybrid layer's input along its last axis.
-    require(2 <= op.x.type.rank <= PORTABLE_RANK and (not dense.is_hybrid or _reads_last_axis(dense, op.x)))
+    require(op.x.type.rank in DENSE_RANKS and (not dense.is_hybrid or _reads_last_axis(dense, op.x)))
     direct = replace(dense, x=op.x, keep_num_dims=dense.type.rank != 2)
     require(dense.type.rank == 2 or (_reads_last_axis(dense, op.x) and dense.type.is_static))
     require(direct.type.shape == dense.type.shape)

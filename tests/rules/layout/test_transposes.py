@@ -28,6 +28,7 @@ from circlefuse.ops import (
 from circlefuse.passes.pipeline import PIPELINE
 from circlefuse.rewrite import Greedy, Match, Pipeline, Settings, rewrite, rule
 from circlefuse.rules.common.permutations import inverse
+from circlefuse.rules.fusion import activations
 from circlefuse.rules.layout import transposes
 from circlefuse.rules.layout.transpose_regions import Transposed, remove_transposes, remove_transposes_across_sums
 from circlefuse.rules.layout.transposes import (
@@ -388,7 +389,7 @@ def test_verification_catches_a_scale_along_the_wrong_axis(monkeypatch):
 
 
 def test_verification_catches_an_activation_lost_in_a_transpose(monkeypatch):
-    monkeypatch.setattr(transposes, "replace", lambda f, activation: replace(f))
+    monkeypatch.setattr(activations, "replace", lambda f, activation: replace(f))
     catches(fuse_activation_through_transpose, Relu(transpose(conv(), NCHW)))
 
 
