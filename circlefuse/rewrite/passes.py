@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import ClassVar
 
-from circlefuse.ir import Decode, Graph, Op, require
+from circlefuse.ir import Decline, Decode, Graph, Op, require
 from circlefuse.rewrite.gain import require_gain, require_joint_gain
+from circlefuse.rewrite.match import is_rewritable
 from circlefuse.rewrite.patch import Patch
 from circlefuse.rewrite.rewriter import Rewriter
 from circlefuse.rewrite.rule import Census, Rule
@@ -166,9 +167,13 @@ class Plan(Pass):
 
 
 def _any_may_apply(rules: Iterable[Rule], op: Op, graph: Graph) -> bool:
-    for rule in rules:  # noqa: SIM110 - `any` takes twice as long, and this is asked of every op
-        if rule.when is None or rule.when(op, graph):
-            return True
+    """As in `Rewriter.apply`, a rule's `when` may decline, and does not expect an op that rules cannot see."""
+    for rule in rules:
+        try:
+            if rule.when is None or not is_rewritable(op) or rule.when(op, graph):
+                return True
+        except Decline:
+            continue
     return False
 
 

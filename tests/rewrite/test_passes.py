@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import circlefuse
-from circlefuse.ir import Const, Graph, require
+from circlefuse.ir import Const, Graph, constant, require
 from circlefuse.ops import (
     Abs,
     Add,
@@ -53,6 +53,15 @@ def lacking(*kinds):
 
 def kinds(model):
     return [op.kind for op in model.compute_ops()]
+
+
+def test_the_guard_of_an_expansion_may_decline():
+    @rule(when=lambda op, _: constant(op.x))
+    def expand_constant_abs(op: Abs, m: Match):
+        return Maximum(op.x, Neg(op.x))
+
+    expansions = Legalize("expand", (expand_constant_abs, expand_abs))
+    applies(expansions, Abs(tensor(4, 4)), target=lacking("ABS"), leaving=[Neg, Maximum])
 
 
 def test_an_op_is_expanded_in_as_many_steps_as_it_takes():
