@@ -15,6 +15,7 @@ from circlefuse.rules.lowering.splits import nested
 
 _MOST_STEPS = 128
 _MOST_COPIED_BYTES = 4 << 20  # beyond that they no longer stay in the cache
+_INTEGER_GATE_LIMIT = 8.0  # the integer kernel saturates W·x + b there, before it adds the recurrent term
 
 
 @rule(effects=True, when=lambda op, _: op.kind in LSTM_KINDS, tags=Tag.TRADE_OFF | Tag.FITS_KERNELS)
@@ -35,7 +36,8 @@ def unroll_lstm(op: Opaque, m: Match) -> Value:
     require(is_small, "XNNPACK would hold a copy of its large recurrent weights for each step")
     dense = partial(ops.FullyConnected, asymmetric_quantize_inputs=lstm.asymmetric_quantize_inputs)
     x = ops.Dequantize(lstm.x) if lstm.x.type.quant else lstm.x
-    projected = dense(in_shape(x, (steps * batch, x.type.shape[-1])), weights, _bias(lstm, weights))
+    projected: Value = dense(in_shape(x, (steps * batch, x.type.shape[-1])), weights, _bias(lstm, weights))
+    projected = _limited(projected, _INTEGER_GATE_LIMIT if lstm.x.type.quant else np.inf)
 
     state = variable(TensorType((2 * batch * units, 1)), f"{op.name}/state")
     before = ops.Split(Const(0), _read(state, (2 * batch, units)), 2)
@@ -90,10 +92,13 @@ def _next_state(gates: Value, cell: Value, limit: float) -> tuple[Value, Value]:
     split = ops.Split(Const(1), gates, 4)
     admit, retain, candidate, emit = map(split.result, range(4))
     cell = ops.Add(ops.Mul(ops.Logistic(retain), cell), ops.Mul(ops.Logistic(admit), ops.Tanh(candidate)))
-    if limit < np.inf:
-        cell = ops.Minimum(ops.Maximum(cell, Const(-limit)), Const(limit))
+    cell = _limited(cell, limit)
     # Typed here, or inference would later recurse through all the steps.
     return ops.Mul(ops.Logistic(emit), ops.Tanh(cell)).typed(cell.type), cell
+
+
+def _limited(x: Value, limit: float) -> Value:
+    return x if limit == np.inf else ops.Minimum(ops.Maximum(x, Const(-limit)), Const(limit))
 
 
 def _cell_limit(lstm: Lstm) -> float:

@@ -66,6 +66,20 @@ def test_the_state_lasts_until_it_is_reset():
     np.testing.assert_array_equal(got[0], got[-1])
 
 
+def test_loud_inputs_saturate_as_in_the_integer_kernel():
+    """A gate that the input opens by 20, and the state closes by 12, is closed: the kernel counts only 8 of the 20."""
+
+    def weights(value):
+        return Const.quantized(np.full((4, 4), value / 4), Quantization.of(abs(value) / 400), INT8)
+
+    output_gate = {4: weights(10.0), 8: weights(-16.0)}
+    source = model_of(lstm((1, 4, 4), 4, "int8", extras={1: weights(10.0), 3: weights(10.0), **output_gate}))
+    x = np.full((1, 4, 4), 69, np.int8)
+    (want,), (got,) = outputs(source, [x]), outputs(unrolled(source, requantize=True), [x])
+    assert want.min() < 32 < want.max()
+    np.testing.assert_allclose(got.astype(int), want.astype(int), atol=8)
+
+
 @pytest.mark.parametrize("encoding", ["float32", "int8"])
 def test_verification_catches_a_state_that_is_not_written(encoding, monkeypatch):
     write = recurrent._write
