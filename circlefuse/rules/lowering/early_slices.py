@@ -9,7 +9,7 @@ from circlefuse.ops.axes import reshape_groups
 from circlefuse.rewrite import Match, Tag, rule
 from circlefuse.rules.common.readers import substituted
 from circlefuse.rules.common.selections import Selection, drops_axes, selection, whole_spans
-from circlefuse.rules.common.shortening import Shortened, rounding_lanes
+from circlefuse.rules.common.shortening import Shortened, rounding_lanes, rounds_by_position
 
 _MOST_OPS = 64  # bounds the work of one attempt
 _LARGEST_SHARE = 0.75  # if more of the axis stays, kernels' tiles may hide the saving
@@ -32,7 +32,7 @@ def hoist_slice(op: ops.Slice | ops.StridedSlice | ops.Gather, m: Match) -> Valu
         if span.step == 1 and len(span) <= _LARGEST_SHARE * op.x.type.shape[axis]:
             moved = _upstream(op.input_tensors[0], axis, m)
             if any(isinstance(each, ops.Linear) for each in moved):
-                m.exact = all(each.type.quant for each in moved)  # a float kernel's order of summing follows the sizes
+                m.exact = all(_keeps_bits(each, at, span) for each, (at, _) in moved.items())
                 rest = picked._replace(x=_on_part(moved, span, m)).with_span(axis, range(len(span)))
                 return rest.built(may_shrink=isinstance(op, ops.StridedSlice) and drops_axes(op))
     raise Decline
@@ -82,6 +82,11 @@ def _cuts(op: Op, index: int) -> _Cuts:
     from_last = axis.operands[0] - axes.rank
     operands = (x for x in op.input_tensors if x in axes.operands and x.type.rank >= -from_last)
     return {x: x.type.rank + from_last for x in operands if x.type.shape[from_last] != 1}
+
+
+def _keeps_bits(op: Op, axis: int, span: range) -> bool:
+    """A float kernel's order of summing follows the sizes, and so does the rounding of a QUANTIZE."""
+    return bool(op.type.quant) and not rounds_by_position(op, Shortened(axis, len(span)).type(op.type).size)
 
 
 def _on_part(moved: Mapping[Op, tuple[int, _Cuts]], span: range, m: Match) -> Value:

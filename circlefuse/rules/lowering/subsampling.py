@@ -1,5 +1,6 @@
 """A stride moved up, so that pixels which are about to be dropped are never computed."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -11,6 +12,7 @@ from circlefuse.ir import INT8, UINT8, Const, Op, Quantization, Shape, Tensor, U
 from circlefuse.ops import Convolution, DepthwiseConv2D, Padding, Pair, Pool, Window, Windowed
 from circlefuse.rewrite import Match, Tag, rule
 from circlefuse.rules.common.padding import padded
+from circlefuse.rules.common.shortening import rounds_by_position
 from circlefuse.rules.regions import Frame, Layout, Plan, Region
 
 _MOST_STEPS = 256  # bounds the work of one attempt
@@ -36,7 +38,9 @@ def hoist_stride(op: Convolution | Pool, m: Match) -> Mapping[Tensor, Value]:
         if member in closed and (frame.before, frame.after) != (_WHOLE, _WHOLE):
             members[member] = frame
     require(any(isinstance(member, Convolution) and frame.after != _WHOLE for member, frame in members.items()))
-    m.exact = op.x.type.quant is not None  # a float kernel's order of summing follows the image's size
+    # A float kernel's order of summing follows the image's size, and so does the rounding of a QUANTIZE.
+    sizes = {member: abs(math.prod(frame.after.shape(member.type.shape))) for member, frame in members.items()}
+    m.exact = all(member.type.quant and not rounds_by_position(member, size) for member, size in sizes.items())
     return Plan(m.graph, members).results(m)
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from circlefuse import ops
+from circlefuse.ir import INT8, Quantization
 from circlefuse.ops import Add, Conv2D, FullyConnected, Mean, Mul, Reshape, Slice, Sub, Transpose, vector
 from circlefuse.ops.slicing import strided_slice
 from circlefuse.rewrite import Match, rule
@@ -71,3 +72,10 @@ def test_a_slice_moved_past_a_softmax_of_its_axis_is_caught():
         return ops.Softmax(op.with_inputs([m.absorb(op.x, ops.Softmax).x, op.begin, op.size]))
 
     catches(wrong, part(ops.Softmax(tensor(1, 12, 16)), 2, 0, 4))
+
+
+def test_a_slice_that_would_leave_a_quantize_with_leftovers_needs_requantize():
+    x = dense(tensor(1, 16, 8, dtype=INT8, quant=Quantization.of(0.1)), 12).with_range(-9, 9)
+    y = ops.Quantize(x).typed(x.type.with_quant(Quantization.of(0.03)))
+    applies(hoist_slice, part(y, 1, 0, 4))
+    declines(hoist_slice, part(y, 1, 0, 3), because="quantized values would change")

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from circlefuse import ops
-from circlefuse.ir import Const
+from circlefuse.ir import INT8, Const, Quantization
 from circlefuse.ops import Add, Conv2D, DepthwiseConv2D, Logistic, MaxPool2D, Mul, Pad, Padding
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.lowering.pools import point_pool_to_depthwise
@@ -115,3 +115,13 @@ def test_verification_catches_a_stride_that_centres_on_other_pixels():
 
 def test_a_hybrid_conv_keeps_the_input_whose_range_it_rounds_by():
     declines(hoist_stride, end_of_stage(), encoding="dynamic")
+
+
+def test_a_stride_that_would_leave_a_quantize_with_leftovers_needs_requantize():
+    def strided(size):
+        x = conv(tensor(1, size, size, 8, dtype=INT8, quant=Quantization.of(0.1)), 12).with_range(-9, 9)
+        y = ops.Quantize(x).typed(x.type.with_quant(Quantization.of(0.03)))
+        return conv(y, 8, stride=(2, 2)).with_range(-9, 9)
+
+    applies(hoist_stride, strided(8))
+    declines(hoist_stride, strided(6), because="quantized values would change")
