@@ -1,12 +1,13 @@
 """Ops on images that exporters spell in tensors of rank 5 or 6."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
 from circlefuse import ops
-from circlefuse.ir import Array, Const, Decline, Op, Shape, Value, require
+from circlefuse.ir import DYNAMIC, Array, Const, Decline, Op, Shape, Value, require
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.common.weights import with_outputs
 from circlefuse.rules.rank.merging import has_high_rank
@@ -36,17 +37,24 @@ def _fused(chain: Sequence[Op], m: Match) -> Value:
     require(x.type.rank == 4 and x.type.is_real and x.type.shape[0] == y.shape[0] and 0 < y.size <= _MOST_ELEMENTS)
     for op in chain:
         (source, *others) = op.data_operands
-        require(op.type.is_static and source.type.is_static and source.type.quant == op.type.quant)
+        require(_dynamic_axes(op) == _dynamic_axes(x) in ([], [0]) and source.type.quant == op.type.quant)
         require(all(other is source for other in others))
+        require(op.type.size == source.type.size or not isinstance(op, ops.Reshaping))  # it regroups the batch
     for op in chain[1:]:
         m.take(op)
     # Each op below is checked against the chain on an image whose elements are numbered in order.
-    numbers = moved = np.arange(x.type.size, dtype=np.int32).reshape(x.type.shape)
+    # Two images stand for a dynamic batch, so that a chain which mixes them fails.
+    shape = [2 if size == DYNAMIC else size for size in x.type.shape]
+    numbers = moved = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
     for op in reversed(chain):
         moved = op.evaluate(*[moved] * len(op.data_operands))
     if moved.size > numbers.size:
         return _resize(x, numbers, moved)
     return _depth_to_space(x, numbers, moved, m) if y.shape[3] < x.type.shape[3] else _space_to_depth(x, numbers, moved)
+
+
+def _dynamic_axes(value: Value) -> list[int]:
+    return [axis for axis, size in enumerate(value.type.shape) if size == DYNAMIC]
 
 
 def _resize(x: Value, numbers: Array, moved: Array) -> Value:
@@ -55,7 +63,7 @@ def _resize(x: Value, numbers: Array, moved: Array) -> Value:
     # Kernels multiply by the rounded reciprocal of the factor, which can miss the first pixel of a block.
     is_rounded = (down * across).bit_count() > 1
     return ops.ResizeNearestNeighbor(x, ops.vector(moved.shape[1:3]), half_pixel_centers=is_rounded).typed(
-        x.type.with_shape(moved.shape)
+        x.type.with_shape((x.type.shape[0], *moved.shape[1:]))
     )
 
 

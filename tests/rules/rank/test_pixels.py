@@ -85,3 +85,19 @@ def test_channels_in_the_wrong_order_would_be_caught():
         return replace(y, x=y.x.x)
 
     catches(replace(wrong, when=fuse_pixel_moves.when), pixel_shuffle(tensor(2, 3, 4, 12)), target=RANK_4)
+
+
+def repeated(x, multiples, shape):
+    """As Keras 3 spells one axis of UpSampling2D."""
+    _, height, width, depth = x.type.shape
+    return reshape(ops.Tile(reshape(x, (-1, height, 1, width, depth)), vector(multiples)), shape)
+
+
+def test_a_dynamic_batch_is_fused_too():
+    fused(repeated(tensor(-1, 3, 4, 2), (1, 1, 2, 1, 1), (-1, 6, 4, 2)), [ResizeNearestNeighbor])
+    fused(shuffled(tensor(-1, 3, 4, 12), (-1, 3, 4, 2, 2, 3), (0, 1, 3, 2, 4, 5), (-1, 6, 8, 3)), [DepthToSpace])
+    fused(shuffled(tensor(-1, 6, 8, 3), (-1, 3, 2, 4, 2, 3), (0, 1, 3, 2, 4, 5), (-1, 3, 4, 12)), [SpaceToDepth])
+
+
+def test_copies_of_a_dynamic_batch_are_no_resize():
+    declines(fuse_pixel_moves, repeated(tensor(-1, 1, 4, 2), (2, 1, 1, 1, 1), (-1, 2, 4, 2)), target=RANK_4)
