@@ -13,6 +13,7 @@ from circlefuse.rewrite import Match, Tag, rule
 from circlefuse.rules.common.weights import with_zeros
 from circlefuse.rules.kernels.filters import FOR_VECTORS, Chooser, Framed, first, stored_weights
 from circlefuse.rules.kernels.folding import foldings
+from circlefuse.rules.lowering.precision import with_float_weights
 
 _MOST_TAPS = 25
 _MOST_PIECES = 64
@@ -33,8 +34,9 @@ def split_large_depthwise(conv: DepthwiseConv2D, m: Match) -> Value:
 
     Each piece of the filter has 25 taps at most, for which XNNPACK has vector kernels.
     """
+    require(conv.type.dtype is FLOAT32, "each piece's sum would be rounded")
+    conv = with_float_weights(conv) if conv.is_hybrid else conv
     weights = stored_weights(conv)
-    require(weights.type.dtype is conv.type.dtype is FLOAT32, "each piece's sum would be rounded")
     require(DYNAMIC not in conv.x.type.shape[1:], "the size of its input is dynamic")
     x = Framed.input_of(conv, m).built()
     piece_size = _piece_size(conv.kernel)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -28,6 +29,7 @@ from circlefuse.ops import Convolution, DepthwiseConv2D, Dequantize, Quantize, R
 from circlefuse.rewrite import Match, Replacement, Tag, rule
 from circlefuse.rewrite.match import is_rewritable
 from circlefuse.rules.common.reshaping import in_shape
+from circlefuse.rules.common.weights import is_per_channel
 
 _Widenable = (
     ops.Unary | ops.Softmax | ops.AveragePool2D | ops.Arithmetic | ops.Maximum | ops.Minimum | ops.Prelu
@@ -44,6 +46,8 @@ _IN_REGIONS = (
     ops.Softmax, ops.Logistic, ops.Tanh, ops.Gelu, ops.LeakyRelu, ops.Abs, ops.Exp, ops.Rsqrt, ops.Clamp, Quantize,
     Dequantize,
 )  # fmt: skip
+
+_ConvolutionT = TypeVar("_ConvolutionT", bound=Convolution)
 
 _LEAST_PIXELS = 16
 _NEARLY_ZERO = 1e-30
@@ -78,7 +82,7 @@ def compute_int16_in_float(root: Op, m: Match, *, region: Sequence[Op] = ()) -> 
     XNNPACK and GPUs have no int16 kernels. Every result still saturates where it did. Weights in int8 stay so in the
     file, and other constants become float32.
     """
-    require(region)
+    require(not all(isinstance(op, ops.Conversion) for op in region))  # those at its border stay off XNNPACK
     real: dict[Value, Value] = {}
     results: dict[Tensor, Value] = {}
     for op in map(m.take, region):
@@ -126,10 +130,15 @@ def widen_hybrid_weights(conv: Convolution, m: Match) -> Value:
     XNNPACK leaves a hybrid depthwise convolution to the CPU, and a shallow one with a single scale spends
     more on rounding its input than it saves. The weights stay int8 in the file.
     """
+    require(isinstance(conv, DepthwiseConv2D) or not is_per_channel(conv.weights))
+    return with_float_weights(conv)
+
+
+def with_float_weights(conv: _ConvolutionT) -> _ConvolutionT:
+    """A hybrid convolution as a float one, which does not round its input."""
     weights = constant(conv.weights)
     quant = weights.type.quant
-    require(weights.type.dtype is INT8 and not weights.is_packed)
-    require(quant and not any(quant.zero_points) and (isinstance(conv, DepthwiseConv2D) or not quant.per_channel))
+    require(weights.type.dtype is INT8 and not weights.is_packed and quant and not any(quant.zero_points))
     _, height, width, _ = conv.type.shape
     is_reused = isinstance(conv, DepthwiseConv2D) or height * width >= _LEAST_PIXELS
     require(is_reused, "its time goes into reading the weights, which would be four times as large")

@@ -16,7 +16,7 @@ def depthwise(x, kernel, multiplier=1, **options):
     return DepthwiseConv2D(x, randn(1, *kernel, outputs), randn(outputs), **options)
 
 
-@pytest.mark.parametrize("encoding", ["float32", "float16", "weight-only"])
+@pytest.mark.parametrize("encoding", ["float32", "float16", "weight-only", "dynamic"])
 def test_a_long_filter_is_cut_in_two(encoding):
     y = depthwise(tensor(-1, 1, 40, 32), (1, 31), activation=Activation.RELU)
     leaving = [Pad, Slice, DepthwiseConv2D, Slice, DepthwiseConv2D, Add]
@@ -41,7 +41,6 @@ def test_a_large_filter_is_cut_into_few_pieces(kernel, options, pieces):
     ("shape", "encoding", "reason"),
     [
         ((1, 8, 8, 8), "int8", "would be rounded"),
-        ((1, 8, 8, 8), "dynamic", "would be rounded"),
         ((1, -1, 8, 8), "float32", "is dynamic"),
     ],
 )

@@ -105,3 +105,9 @@ def test_the_reciprocal_root_of_a_quantized_zero_still_saturates():
     zeros = [Call(None, {"0": np.full(64, -128, np.int8)})]
     assert journal.patches
     np.testing.assert_array_equal(Runnable(result, "result", shared_worker()).run(XNNPACK, zeros), 127)
+
+
+def test_a_conversion_alone_is_no_region():
+    x = tensor(1, 4096, dtype=INT16, quant=Quantization.of(0.001))
+    y = ops.Quantize(x).typed(TensorType(x.type.shape, INT8, Quantization.of(0.1)))
+    declines(PIPELINE, y, target="xnnpack", requantize=True)
