@@ -10,6 +10,7 @@ from circlefuse.rewrite import Greedy, Legalize, Pipeline
 from circlefuse.rewrite.gain import require_gain
 from circlefuse.rules import expansions, functions, half_precision, kernels, layout, lowering, rank, simplify
 from circlefuse.rules.expansions import indices
+from circlefuse.rules.functions import rope
 from circlefuse.rules.fusion import activations, batch_norm, composites, forward_folding, residual
 from circlefuse.rules.layout import dilation
 from circlefuse.rules.lowering import precision
@@ -28,6 +29,8 @@ PIPELINE = Pipeline(
         Legalize("types", expansions.RETYPINGS),
         # Early, since simplifying would take pieces out of a spelled-out norm.
         Greedy("norms", functions.NORMS),
+        # While the halves are still slices: once they are a SPLIT, only the negation keeps ML Drift from rejoining it.
+        Greedy("rotary", (rope.fuse_rope, rope.hoist_rotary_sign), backward=True),
         *SIMPLIFYING,
         # Before any fold, which would take a piece out of a spelled-out function.
         Greedy("recognize", functions.RECOGNIZE, backward=True),

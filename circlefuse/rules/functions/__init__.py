@@ -1,7 +1,7 @@
 """Functions that an exporter has spelled out."""
 
 from circlefuse.rewrite import Rule
-from circlefuse.rules.functions import arithmetic, clamps, gated_activations, norms, rectifiers, rope, softmax
+from circlefuse.rules.functions import arithmetic, clamps, gated_activations, norms, rectifiers, softmax
 
 NORMS: tuple[Rule, ...] = (norms.fuse_instance_norm, norms.fuse_rms_norm, norms.simplify_norm)
 """These come before all else: even the removal of a no-op can take a piece out of a norm."""
@@ -12,7 +12,6 @@ RECOGNIZE: tuple[Rule, ...] = (
     rectifiers.fuse_prelu,
     softmax.fuse_softmax,
     softmax.fuse_logistic,
-    rope.fuse_rope,
     clamps.fuse_bounds,
     clamps.merge_clamps,
     arithmetic.sum_to_mean,

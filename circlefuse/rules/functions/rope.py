@@ -1,14 +1,15 @@
-"""Rotary position embedding, for Circle."""
+"""Rotary position embedding: as one op for Circle, and with fewer negations elsewhere."""
 
 from typing import Annotated
 
 import numpy as np
 
-from circlefuse.ir import Const, Op, Tensor, Value, require
-from circlefuse.ops import Add, Concatenation, Mul, Rope, Slice, Split, StridedSlice, Sub
+from circlefuse.ir import FLOAT32, Const, Op, Tensor, Value, require
+from circlefuse.ops import Activation, Add, Concatenation, Mul, Rope, Slice, Split, StridedSlice, Sub, activation_of
 from circlefuse.ops.axes import at_rank, normalized
-from circlefuse.rewrite import Match
+from circlefuse.rewrite import Match, Replacement, follows, rule
 from circlefuse.rewrite.patterns import one_of, pattern, where
+from circlefuse.rules.common.affine import AFFINE_OPS, affine
 from circlefuse.rules.common.reshaping import in_shape
 from circlefuse.rules.common.selections import selection, whole_spans
 from circlefuse.rules.functions.spellings import Float, negated
@@ -76,3 +77,45 @@ def _twice(table: Value) -> Value:
     if isinstance(table, Const):
         return table.rearranged(lambda row: np.tile(row, 2))
     return Concatenation((table, table), _RANK - 1)
+
+
+@rule(exact=True, activation=True, when=follows(Concatenation))
+def hoist_rotary_sign(op: Mul, m: Match) -> Replacement:
+    """concat(−a, b)·s  ⇒  concat(a, b)·(s·[−1, 1])
+
+    In rotary embeddings one table of sines serves the queries and keys of every layer, so it takes the sign once.
+    """
+    joined, sines = (op.a, op.b) if _signs(op.a, m) else (op.b, op.a)
+    signs = _signs(joined, m)
+    require(signs and op.type.dtype is FLOAT32 and sines.type.shape[-1:] == (len(signs),))
+    signed = Mul(sines, Const(signs))
+    return {
+        reader.outputs[0]: m.take(reader).with_inputs([_unsigned(operand, m), signed])
+        for reader in m.readers(sines)
+        for operand in reader.input_tensors
+        if isinstance(reader, Mul) and operand is not sines and _signs(operand, m) == signs
+    }
+
+
+def _is_negation(value: Value, m: Match) -> bool:
+    op = m.peek(value, AFFINE_OPS)
+    if op is None or activation_of(op) is not Activation.NONE or not m.is_private(value):
+        return False
+    chain = m.attempt(lambda op, _: affine(op), op)
+    return chain is not None and bool((chain.scale == -1).all()) and not chain.shift.any()
+
+
+def _signs(joined: Value, m: Match) -> list[float]:
+    """For each channel of a concatenation with one reader, −1 if its part is negated. Empty if none is."""
+    concat = m.peek(joined, Concatenation)
+    if concat is None or concat.joined_axis != concat.type.rank - 1 or not m.is_private(joined):
+        return []
+    signs = [-1.0 if _is_negation(part, m) else 1.0 for part in concat.parts]
+    widths = [part.type.shape[-1] for part in concat.parts]
+    return list(np.repeat(signs, widths)) if -1 in signs and min(widths) > 0 else []
+
+
+def _unsigned(joined: Value, m: Match) -> Value:
+    concat = m.absorb(joined, Concatenation)
+    parts = [affine(m.absorb(part, Op)).x if _is_negation(part, m) else part for part in concat.parts]
+    return concat.with_inputs(parts)

@@ -20,7 +20,6 @@ from circlefuse.rules.lowering import (
 # Where several rules avoid the same fallback, the cheapest comes first.
 LOWER: tuple[Rule, ...] = (
     attention.fold_scale_through_split,
-    attention.hoist_rotary_sign,
     reordering.pool_before_conv,
     reordering.conv_before_resize,
     reordering.conv_before_concatenated_resizes,

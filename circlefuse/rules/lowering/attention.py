@@ -1,12 +1,12 @@
-"""The constant factors that exporters leave in an attention block."""
+"""The scale that exporters leave on the queries or keys of an attention block."""
 
 import numpy as np
 
 from circlefuse import ops
 from circlefuse.analysis.evaluation import evaluate
-from circlefuse.ir import DYNAMIC, FLOAT32, Array, Const, Op, Value, require
+from circlefuse.ir import DYNAMIC, FLOAT32, Array, Value, require
 from circlefuse.rewrite import Match, Replacement, follows, rule
-from circlefuse.rules.common.affine import AFFINE_OPS, Affine, affine, folded
+from circlefuse.rules.common.affine import Affine, affine, folded
 from circlefuse.rules.common.inlining import cloned
 
 _REORDERING = (ops.Reshaping, ops.Transpose)
@@ -37,24 +37,6 @@ def fold_scale_through_split(op: ops.Mul | ops.Div, m: Match) -> Replacement:
     return results | {m.root.outputs[0]: values[after[-1].outputs[0] if after else part]}
 
 
-@rule(exact=True, activation=True, when=follows(ops.Concatenation))
-def hoist_rotary_sign(op: ops.Mul, m: Match) -> Replacement:
-    """concat(−a, b)·s  ⇒  concat(a, b)·(s·[−1, 1])
-
-    In rotary embeddings one table of sines serves the queries and keys of every layer, so it takes the sign once.
-    """
-    joined, sines = (op.a, op.b) if _signs(op.a, m) else (op.b, op.a)
-    signs = _signs(joined, m)
-    require(signs and op.type.dtype is FLOAT32 and sines.type.shape[-1:] == (len(signs),))
-    signed = ops.Mul(sines, Const(signs))
-    return {
-        reader.outputs[0]: m.take(reader).with_inputs([_unsigned(operand, m), signed])
-        for reader in m.readers(sines)
-        for operand in reader.input_tensors
-        if isinstance(reader, ops.Mul) and operand is not sines and _signs(operand, m) == signs
-    }
-
-
 def _taken(value: Value, m: Match) -> list[ops.Movement]:
     """The reshapes and transposes that lead to `value`, in execution order."""
     path: list[ops.Movement] = list(m.path(value, _REORDERING))
@@ -74,27 +56,3 @@ def _channels_of(part: Value, layer: ops.Linear, between: list[ops.Movement], sp
     owners = {tensor: np.isin(channels, piece) for tensor, piece in pieces.items()}
     require(np.sum([*owners.values()], axis=0).max() == 1, f"{split.name} does not divide the channels")
     return next(owned for tensor, owned in owners.items() if tensor is part)
-
-
-def _is_negation(value: Value, m: Match) -> bool:
-    op = m.peek(value, AFFINE_OPS)
-    if op is None or ops.activation_of(op) is not ops.Activation.NONE or not m.is_private(value):
-        return False
-    chain = m.attempt(lambda op, _: affine(op), op)
-    return chain is not None and bool((chain.scale == -1).all()) and not chain.shift.any()
-
-
-def _signs(joined: Value, m: Match) -> list[float]:
-    """For each channel of a concatenation with one reader, −1 if its part is negated. Empty if none is."""
-    concat = m.peek(joined, ops.Concatenation)
-    if concat is None or concat.joined_axis != concat.type.rank - 1 or not m.is_private(joined):
-        return []
-    signs = [-1.0 if _is_negation(part, m) else 1.0 for part in concat.parts]
-    widths = [part.type.shape[-1] for part in concat.parts]
-    return list(np.repeat(signs, widths)) if -1 in signs and min(widths) > 0 else []
-
-
-def _unsigned(joined: Value, m: Match) -> Value:
-    concat = m.absorb(joined, ops.Concatenation)
-    parts = [affine(m.absorb(part, Op)).x if _is_negation(part, m) else part for part in concat.parts]
-    return concat.with_inputs(parts)

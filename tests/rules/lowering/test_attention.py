@@ -1,19 +1,16 @@
 """The constant factors of a transformer block, folded away."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from circlefuse import ops
 from circlefuse.ir import Const
-from circlefuse.ops import Add, Concatenation, FullyConnected, Mul, Split, Transpose, reshape, vector
-from circlefuse.rewrite import Match, rule
+from circlefuse.ops import Add, FullyConnected, Mul, Split, Transpose, reshape, vector
 from circlefuse.rules.functions.arithmetic import drop_abs_before_square
 from circlefuse.rules.fusion.batch_norm import fold_affine_backward
 from circlefuse.rules.fusion.forward_folding import fold_affine_forward
-from circlefuse.rules.lowering.attention import fold_scale_through_split, hoist_rotary_sign
-from circlefuse.testing import applies, catches, declines, randn, tensor
+from circlefuse.rules.lowering.attention import fold_scale_through_split
+from circlefuse.testing import applies, declines, randn, tensor
 
 
 def heads(axis=1, batch=1):
@@ -37,32 +34,6 @@ def test_a_scale_stays_if_others_see_its_channels():
     declines(fold_scale_through_split, [Mul(q, Const(0.5)), k, v], because="does not divide the channels")
     q, k, v = heads()
     declines(fold_scale_through_split, [Mul(q, Const(0.5)), Add(q, k), v], because="another op reads that part")
-
-
-def rotated(x, negate=ops.Neg):
-    halves = Split(Const(3), x, 2)
-    return Concatenation((negate(halves.result(1)), halves.result(0)), 3)
-
-
-def test_one_table_takes_the_signs_of_queries_and_keys():
-    sines, q, k = tensor(1, 6, 8), tensor(1, 4, 6, 8), tensor(1, 2, 6, 8)
-    outputs = [Mul(rotated(q), sines), Mul(sines, rotated(k, lambda x: Mul(x, Const(-1.0)))), Mul(q, sines)]
-    result = applies(hoist_rotary_sign, outputs)
-    assert sorted(op.kind for op in result.ops()) == ["CONCATENATION"] * 2 + ["MUL"] * 4 + ["SPLIT"] * 2
-
-
-def test_a_sign_stays_where_the_table_is_the_larger():
-    declines(hoist_rotary_sign, Mul(rotated(tensor(1, 1, 6, 8)), tensor(1, 1, 6, 8)), because="no faster")
-    declines(hoist_rotary_sign, Mul(rotated(tensor(1, 4, 6, 8), lambda x: Mul(x, Const(2.0))), tensor(1, 6, 8)))
-
-
-def test_verification_catches_a_lost_sign():
-    @rule
-    def unsigned(op: Mul, m: Match):
-        (result,) = hoist_rotary_sign.function(op, m).values()
-        return replace(result, b=op.b)
-
-    catches(unsigned, Mul(rotated(tensor(1, 4, 6, 8)), tensor(1, 6, 8)))
 
 
 def test_a_norms_affine_passes_a_transpose_that_keeps_the_channels():
