@@ -57,7 +57,7 @@ PIPELINE = Pipeline(
         # After the folds, which show it the activations, and before any layer is fitted to a kernel.
         DEAD_CHANNELS,
         # Before a resize or its padding is lowered to other ops.
-        Fitting("sub-pixel", (kernels.upsampling.resize_conv_by_phases,)),
+        Fitting("sub-pixel", kernels.SUB_PIXEL),
         # Last, so that these cannot take an affine that could have vanished.
         Greedy(
             "lower",

@@ -33,15 +33,16 @@ _KEPT_COMPOSITES = ("odml.scaled_dot_product_attention", OWN_PREFIX)
 _UNMEASURED = frozenset(["DEPTH_TO_SPACE", "SPACE_TO_DEPTH", *_MEDIAPIPE, *_UNTYPED])
 
 # A fallback counts for more than its own time, since it also ends XNNPACK's fusions and its reuse of
-# memory. So no ordinary saving buys a new partition, and nothing much slower is taken to avoid one.
+# memory. So no small saving buys a new partition, and nothing much slower is taken to avoid one.
 _SPLIT = 2_000
-_FALLBACK_HANDICAP = 3
+_FALLBACK_HANDICAP = 1.4
 _MOST_PARTS = {"CONCATENATION": 5, "SPLIT": 4}
 _HIGHEST_RANK = 6
 _LEAST_CALL = 25  # the table is fitted on larger ops, and makes some calls free
+_SHORT_ROW, _SOFTMAX_ROW = 32, 30  # a softmax makes three calls for each row, which only long rows hide
 
 # Builtin kernels that the table lacks, a little below what was measured: for each product, and each unit of a step.
-_CONV_3D_PRODUCT = 0.04
+_CONV_3D_PRODUCT, _CONV_3D_LANES = 0.04, 16
 _LSTM_STEP = 250
 _LSTM_RATES = {"float32": (0.07, 20), "hybrid": (0.04, 20), "int8": (0.07, 300)}
 
@@ -124,7 +125,8 @@ def _has_unit_strides(op: ops.StridedSlice) -> bool:
 
 def _builtin_price(op: Op) -> float:
     if op.kind == "CONV_3D" and op.inputs[1]:
-        return _CONV_3D_PRODUCT * op.type.size * math.prod(op.inputs[1].type.shape[:-1])
+        *window, outputs = op.inputs[1].type.shape
+        return _CONV_3D_PRODUCT * math.prod(window) * op.type.size * max(_CONV_3D_LANES / max(outputs, 1), 1)
     if op.kind in LSTM_KINDS:
         with suppress(Decline):
             return _lstm_price(Lstm.of(op))
@@ -139,9 +141,12 @@ def _lstm_price(lstm: Lstm) -> float:
 
 
 def _xnnpack_price(op: Op) -> float:
-    if isinstance(op, ops.Reduction) and op.keep_dims:  # an axis of size 1 is not padded to a vector
-        op = replace(op, keep_dims=False)
-    return max(_XNNPACK_KERNELS.price(op), 0 if isinstance(op, ops.Reshaping) else _LEAST_CALL)
+    if isinstance(op, ops.Reduction):  # each reduced row takes as long as a vector, whether or not its axis stays
+        op = replace(op, keep_dims=True)
+    price = max(_XNNPACK_KERNELS.price(op), 0 if isinstance(op, ops.Reshaping) else _LEAST_CALL)
+    if isinstance(op, ops.Softmax) and op.x.type.shape[-1:] < (_SHORT_ROW,):
+        return price + _SOFTMAX_ROW * abs(math.prod(op.x.type.shape[:-1]))
+    return price
 
 
 def _as_fallback(op: Op, cost: float) -> float:

@@ -86,6 +86,8 @@ def work_of(op: Op, lanes: int, depth: int = 1) -> Work:
     if isinstance(op, ops.Linear):
         return _linear_work(op, lanes, depth)
     written = sum(_padded_size(type, lanes) for type in result_types(op))
+    if isinstance(op, ops.Softmax):  # often an output, whose declared shape may say less than its input's
+        written = _padded_size(op.x.type, lanes)
     if isinstance(op, ops.Pool):
         return Work(1, written * math.prod(op.kernel), written, 0, 0, 0)
     computed = [value.type for value in op.inputs if value is not None and not isinstance(value, Const)]

@@ -1,7 +1,9 @@
 """The same function in shapes that a CPU's vector kernels are faster on."""
 
 from circlefuse.rewrite import Rule
-from circlefuse.rules.kernels import depthwise, folding, upsampling
+from circlefuse.rules.kernels import depthwise, folding, pads, softmax, upsampling
+
+SUB_PIXEL: tuple[Rule, ...] = (upsampling.resize_conv_by_phases, upsampling.concatenated_resize_by_phases)
 
 RESHAPING: tuple[Rule, ...] = (
     upsampling.transposed_conv_by_phases,
@@ -10,4 +12,7 @@ RESHAPING: tuple[Rule, ...] = (
     folding.fold_width,
     folding.unfold_width,
     folding.widen_rows,
+    pads.pad_whole_rows,
+    pads.concatenate_zero_channels,
+    softmax.transpose_softmax,
 )

@@ -18,7 +18,7 @@ Chooser: TypeAlias = Callable[[Sequence[Value]], Value]
 """Picks one of several equal replacements. A pass that knows the target's costs gives the cheapest."""
 
 _SMALL_FILTER = 32 << 10
-_MOST_GROWTH = 2
+_MOST_GROWTH = 3  # two outputs at once take a little more than twice the weights
 
 
 def first(forms: Sequence[Value]) -> Value:

@@ -10,7 +10,6 @@ import numpy as np
 from circlefuse.ir import DYNAMIC, UINT8, Const, Value, constant, require
 from circlefuse.ops import Arithmetic, Conv2D, Padding, Prelu
 from circlefuse.rewrite import Match, Tag, rule
-from circlefuse.rules.common.padding import padded
 from circlefuse.rules.common.reshaping import in_shape
 from circlefuse.rules.common.weights import sums_exactly
 from circlefuse.rules.kernels.filters import (
@@ -23,11 +22,12 @@ from circlefuse.rules.kernels.filters import (
     is_affordable,
     stored_weights,
 )
+from circlefuse.rules.kernels.pads import padded_as_rows
 
 _FULL_VECTOR = 16
 _OUTPUT_PIXELS = (2, 1, 3, 4, 5, 8, 16)
 _MOST_FOLDED_INPUTS = 32
-_MOST_FOLDED_OUTPUTS = 64
+_MOST_FOLDED_OUTPUTS = 128
 _SHORT_ROW = 32
 _LONG_ROW = 256
 
@@ -41,7 +41,7 @@ def fold_width(conv: Conv2D, m: Match, *, choose: Chooser = first) -> Value:
     """W∗x, with few channels  ⇒  reshape(W′∗reshape(x))
 
     W′ reads several pixels of a row as one and computes several at once. It holds the weights of W among zeros,
-    and is at most twice as large or 32 KiB. This suits first layers and narrow outputs.
+    and is at most three times as large or 32 KiB. This suits first layers and narrow outputs.
     """
     require(not (conv.is_hybrid and conv.kernel == (1, 1)), "XNNPACK quantizes each of its pixels by itself")
     require(forms := foldings(conv, m))
@@ -95,9 +95,8 @@ def _with_wide_pixels(image: Value, fold: int, shift: int) -> Value:
     """With `fold` pixels as one, after `shift` pixels of zeros in front of each row and enough to end it evenly."""
     batch, height, width, depth = image.type.shape
     rest = -(shift + width) % fold
-    if shift or rest:  # a PAD copies its last axis at a time, so that should be the whole row
-        rows = in_shape(image, (batch, height, 1, width * depth))
-        image = padded(rows, [(0, 0), (0, 0), (0, 0), (shift * depth, rest * depth)])
+    if shift or rest:
+        image = padded_as_rows(image, (shift, rest))
     return in_shape(image, (batch, height, (shift + width + rest) // fold, fold * depth))
 
 

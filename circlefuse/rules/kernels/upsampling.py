@@ -6,12 +6,14 @@ with the phases of the columns side by side in its channels.
 
 import math
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
 from circlefuse.analysis.shape_values import ShapeValues, size_arithmetic
 from circlefuse.ir import Array, Const, Shape, Value, require
 from circlefuse.ops import (
+    Add,
     Concatenation,
     Conv2D,
     MirrorPad,
@@ -22,11 +24,12 @@ from circlefuse.ops import (
     TransposeConvBias,
     Window,
 )
-from circlefuse.rewrite import Match, Tag, rule
+from circlefuse.rewrite import Match, Tag, follows, rule
 from circlefuse.rules.common.padding import paddings
 from circlefuse.rules.common.reshaping import in_shape
 from circlefuse.rules.common.weights import parameters
 from circlefuse.rules.kernels.filters import FOR_VECTORS, Framed, gathered, in_place_of, is_affordable, stored_weights
+from circlefuse.rules.lowering.reordering import by_parts
 
 _MOST_PHASES = 8
 _MOST_COPIES = 8  # a resize finds its pixels in float32, and with some larger factors it is one off
@@ -56,6 +59,26 @@ def resize_conv_by_phases(conv: Conv2D, m: Match) -> Value:
     A sub-pixel convolution: taps that fall on copies of one pixel are added up. For a 3×3 filter after a doubling,
     that leaves 4/9 of the products, with 16/9 of the weights. A PAD or MIRROR_PAD may lie between the two.
     """
+    return _sub_pixel(conv, m)
+
+
+@rule(needs=ResizeNearestNeighbor, when=follows(Concatenation), tags=FOR_VECTORS | Tag.GROWS_FILE)
+def concatenated_resize_by_phases(conv: Conv2D, m: Match) -> Value:
+    """W∗concat(resize_nearest(a), b)  ⇒  reshape(concat(W₀∗a, W₁∗a, …)) + W_b∗b
+
+    As in the decoder of a U-Net: the enlarged part gets a sub-pixel convolution of its own.
+    """
+    joined = m.absorb(conv.x, Concatenation)
+    require(joined.joined_axis == 3 and conv.groups == 1 and min(part.type.shape[3] for part in joined.parts) > 0)
+    require(any(m.peek(part, ResizeNearestNeighbor) for part in joined.parts))
+    require(conv.type.quant is None, "the ranges of the partial sums are unknown")
+    terms = by_parts(conv, joined.parts)
+    on_small = [m.attempt(_sub_pixel, term) for term in terms]
+    require(any(on_small))
+    return reduce(Add, (new or old for old, new in zip(terms, on_small, strict=True)))
+
+
+def _sub_pixel(conv: Conv2D, m: Match) -> Value:
     require(conv.groups == 1 and conv.stride == conv.dilation == (1, 1) and conv.kernel != (1, 1))
     mirror = m.peek(conv.x, MirrorPad)
     large = Framed(m.absorb(conv.x, MirrorPad).x, *mirror.amounts[1:3]) if mirror else Framed.input_of(conv, m)
@@ -82,7 +105,7 @@ def _by_phases(f: Conv2D | TransposeConv, x: Value, weights: Const, stride: Pair
     right, early = divmod(left, across)
     block_rows, block_columns = math.ceil(size[0] / down), math.ceil((early + size[1]) / across)
     elements = outputs * max(kernel_height, down) * math.ceil(kernel_width / across) * across * depth
-    require(is_affordable(stored_weights(f), elements), "the weights would more than double")
+    require(is_affordable(stored_weights(f), elements), "the weights would more than triple")
     columns = np.arange(across)[:, None] + np.arange(0, kernel_width, across)[::-1]
 
     def phase(row: int) -> Conv2D:

@@ -1,7 +1,9 @@
 """A 1×1 convolution moved to the side of a pool or a resize that has fewer pixels."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import accumulate
 from operator import itemgetter
 
 import numpy as np
@@ -70,23 +72,29 @@ def conv_before_concatenated_resizes(layer: Conv2D | FullyConnected, m: Match) -
     require(_is_per_pixel(layer) and concatenation and concatenation.joined_axis == 3)
     parts = m.absorb(layer.x, Concatenation).parts
     resizes = [resize if (resize := m.peek(part, Resize)) and m.is_private(part) else None for part in parts]
-    require(any(resizes) and min(min(part.type.shape[1:]) for part in parts) > 0)
+    require(any(resizes) and min(layer.type.shape[1:]) > 0)
     require(layer.type.quant is None, "the ranges of the partial sums are unknown")
     _require_plain(layer)
     weights, bias = parameters(layer)
-    terms: list[Value] = []
-    start, saved = 0, 0.0
-    for part, resize in zip(parts, resizes, strict=True):
-        x, width = part if resize is None else m.take(resize).x, part.type.shape[3]
-        require(min(x.type.shape[1:]) > 0)
-        columns = weights.rearranged(itemgetter(np.s_[..., start : start + width])).reshaped((-1, 1, 1, width))
-        conv = Conv2D(x, columns, Const(np.zeros_like(bias) if terms else bias))
-        conv = m.attempt(_with_layer_before, conv) or conv
-        terms.append(conv if resize is None else resize.with_inputs([conv, resize.size]))
-        start += width
-        saved += width - conv.multiply_accumulates / layer.type.size
+    small = [part if resize is None else m.take(resize).x for part, resize in zip(parts, resizes, strict=True)]
+    require(min(min(x.type.shape[1:]) for x in small) > 0)
+    whole = Conv2D(layer.x, weights.reshaped((len(bias), 1, 1, -1)), Const(bias))
+    convs = [m.attempt(_with_layer_before, conv) or conv for conv in by_parts(whole, small)]
+    saved = (whole.multiply_accumulates - sum(conv.multiply_accumulates for conv in convs)) / layer.type.size
     require(saved >= _LEAST_SAVING * (len(parts) - 1), "too few multiplications would be saved to pay for the sums")
+    pairs = zip(convs, resizes, strict=True)
+    terms: list[Value] = [conv if resize is None else resize.with_inputs([conv, resize.size]) for conv, resize in pairs]
     return reduce(Add, terms)
+
+
+def by_parts(conv: Conv2D, parts: Sequence[Value]) -> list[Conv2D]:
+    """The convolution of each part with the weights of its channels. Their sum is that of the concatenated parts."""
+    weights, bias = parameters(conv)
+    convs: list[Conv2D] = []
+    for part, end in zip(parts, accumulate(part.type.shape[3] for part in parts), strict=True):
+        own = weights.rearranged(itemgetter(np.s_[..., end - part.type.shape[3] : end]))
+        convs.append(replace(conv, x=part, weights=own, bias=Const(np.zeros_like(bias) if convs else bias)))
+    return convs
 
 
 def _with_layer_before(conv: Conv2D, m: Match) -> Conv2D:

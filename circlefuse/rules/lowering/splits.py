@@ -33,7 +33,12 @@ def nest_concatenation(op: Concatenation, m: Match) -> Value:
     XNNPACK joins at most five parts.
     """
     require(len(op.parts) > _MOST_PARTS and all(part.type.quant == op.type.quant for part in op.parts))
-    return nested(op.parts, op.axis)
+    largest = max(range(len(op.parts)), key=lambda index: op.parts[index].type.size)
+    if 2 * op.parts[largest].type.size < op.type.size:
+        return nested(op.parts, op.axis)
+    # An image between its borders is copied only once.
+    groups = op.parts[:largest], op.parts[largest : largest + 1], op.parts[largest + 1 :]
+    return Concatenation(tuple(nested(group, op.axis) for group in groups if group), op.axis)
 
 
 def nested(parts: Sequence[Value], axis: int) -> Value:

@@ -73,6 +73,12 @@ def test_xnnpack_takes_pairs_of_pixels_in_a_quantized_first_layer():
     assert folded.weights.type.shape == (16, 3, 2, 6)
 
 
+@pytest.mark.parametrize(("depth", "outputs", "kernel", "encoding"), [(3, 48, 5, "int8"), (32, 3, 9, "float32")])
+def test_wide_first_layers_and_large_last_ones_fold(depth, outputs, kernel, encoding):
+    y = conv(tensor(1, 16, 16, depth), outputs, (kernel, kernel))
+    applies(fitting(fold_width), y, encoding=encoding, target="xnnpack")
+
+
 def test_a_narrow_output_of_odd_width_is_cut_to_size():
     y = conv(tensor(1, 32, 37, 32), 2, (5, 5))
     assert isinstance(list(applies(fitting(fold_width), y, target="xnnpack").ops())[-1], Slice)
@@ -114,7 +120,7 @@ def legacy_hybrid():
         (lambda: conv(tensor(1, 8, 8, 3), 2, (1, 1)), "dynamic", "each of its pixels"),
         (lambda: Conv2D(tensor(1, 8, 8, 3), tensor(2, 3, 3, 3), randn(2)), "float32", "weights are computed"),
         (lambda: Conv2D(tensor(1, 8, 8, 3), randn(2, 3, 3, 3), tensor(2)), "float32", "bias is computed"),
-        (lambda: conv(tensor(1, 8, 8, 512), 4), "float32", None),
+        (lambda: conv(tensor(1, 8, 8, 512), 4, stride=(4, 4)), "float32", None),
         (legacy_hybrid, "float32", "uint8 weights"),
     ],
 )

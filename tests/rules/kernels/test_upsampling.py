@@ -22,7 +22,11 @@ from circlefuse.ops import (
 )
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.common.padding import paddings
-from circlefuse.rules.kernels.upsampling import resize_conv_by_phases, transposed_conv_by_phases
+from circlefuse.rules.kernels.upsampling import (
+    concatenated_resize_by_phases,
+    resize_conv_by_phases,
+    transposed_conv_by_phases,
+)
 from circlefuse.testing import ENCODINGS, applies, catches, declines, randn, tensor
 from tests.rules.expansions.test_linear import mediapipe_conv
 from tests.rules.kernels.support import fitting, slow_on
@@ -86,7 +90,7 @@ def test_xnnpack_gains_in_float_and_not_on_many_quantized_channels():
         (lambda y: replace(y, output_shape=tensor(4, dtype=INT32)), "its result is dynamic"),
         (lambda y: replace(y, x=tensor(1, -1, 4, 2)), "of another size"),
         (lambda y: transposed(y.x, (16, 16), (16, 16)), "more than 8 phases"),
-        (lambda y: transposed(tensor(1, 4, 4, 256), (1, 1), (2, 2), outputs=16), "more than double"),
+        (lambda y: transposed(tensor(1, 4, 4, 256), (1, 1), (2, 2), outputs=16), "more than triple"),
     ],
 )
 def test_transposed_convs_that_stay(build, reason):
@@ -162,6 +166,26 @@ def test_resizes_that_stay(build, reason):
 def test_a_resize_with_another_reader_stays():
     y = conv(large := enlarged(tensor(1, 4, 4, 2)))
     declines(resize_conv_by_phases, [y, large], target=slow_on(y), because="is a model output")
+
+
+def decoder(axis=3):
+    return conv(Concatenation((tensor(1, 16, 16, 32), enlarged(tensor(1, 8, 8, 32))), axis), outputs=16)
+
+
+@pytest.mark.parametrize("encoding", ["float32", "float16", "dynamic"])
+def test_the_enlarged_part_of_a_concatenation_gets_a_sub_pixel_conv(encoding):
+    y = replace(decoder(), activation=Activation.RELU)
+    result = applies(fitting(concatenated_resize_by_phases), y, encoding=encoding, target="xnnpack")
+    assert sorted(op.kernel for op in result.ops() if isinstance(op, Conv2D)) == [(2, 2), (2, 2), (3, 3)]
+
+
+def test_concatenations_that_stay():
+    rules = fitting(concatenated_resize_by_phases)
+    small, skip = (tensor(1, size, size, 32, dtype=INT8, quant=Quantization.of(0.1)) for size in (8, 16))
+    quantized = conv(Concatenation((skip, enlarged(small)), 3)).with_range(-9, 9)
+    declines(rules, quantized, requantize=True, target="xnnpack", because="partial sums")
+    declines(rules, decoder(axis=1), target="xnnpack")
+    declines(rules, replace(decoder(), stride=(2, 2)), target="xnnpack")
 
 
 def test_a_filter_that_is_not_mirrored_would_be_caught():

@@ -135,7 +135,7 @@ def test_verification_catches_wrong_pools():
     "build",
     [
         HardSwish,
-        Softmax,
+        lambda _: Softmax(tensor(1, 8, 64)),
         lambda x: Prelu(x, randn(4)),
         lambda x: Div(x, positive(8, 1), Activation.RELU),
         lambda x: Maximum(x, Const(0.5)),
@@ -145,6 +145,12 @@ def test_what_xnnpack_lacks_in_integers_is_computed_in_float(build, encoding):
     op = build(image())
     options = INT8_ON_XNNPACK | {"encoding": encoding}
     assert not fallbacks(applies(PIPELINE, op, leaving=[Dequantize, type(op), Quantize], **options))
+
+
+def test_a_softmax_of_short_rows_is_spelled_out_in_float():
+    result = applies(PIPELINE, Softmax(image()), **INT8_ON_XNNPACK)
+    assert not fallbacks(result)
+    assert not any(isinstance(op, Softmax) for op in result.ops())
 
 
 @pytest.mark.parametrize("target", sorted(TARGETS.keys() - {"xnnpack", "circle"}))  # onert lacks it altogether

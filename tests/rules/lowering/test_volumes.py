@@ -62,3 +62,10 @@ def test_xnnpack_gets_no_concatenation_of_over_five_parts(parts, joins):
     result = applies(PIPELINE, y, leaving=[Concatenation] * joins, target="xnnpack")
     assert max(len(op.parts) for op in result.ops()) == 5
     declines(PIPELINE, y, target="portable", because="no faster")
+
+
+def test_an_image_between_its_borders_is_copied_once():
+    image = tensor(1, 64, 64, 8)
+    y = Concatenation((*(tensor(1, 1, 64, 8) for _ in range(4)), image, *(tensor(1, 1, 64, 8) for _ in range(4))), 1)
+    *_, last = applies(PIPELINE, y, leaving=[Concatenation] * 3, target="xnnpack").ops()
+    assert [part.type.shape[1] for part in last.parts] == [4, 64, 4]
