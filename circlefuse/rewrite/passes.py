@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import ClassVar
 
-from circlefuse.ir import Decline, Decode, Graph, Op, require
+from circlefuse.ir import Decode, Graph, Op, require
 from circlefuse.rewrite.gain import require_gain, require_joint_gain
-from circlefuse.rewrite.match import is_rewritable
 from circlefuse.rewrite.patch import Patch
 from circlefuse.rewrite.rewriter import Rewriter
 from circlefuse.rewrite.rule import Census, Rule
@@ -79,7 +78,7 @@ class Legalize(Pass):
         by_root, names = self._rules_by_root(rewriter.census(graph)), {rule.name for rule in self.rules}
         search = _Search(self, graph, rewriter)
         for op in reversed(graph.nodes()):
-            if not _any_may_apply(by_root[type(op)], op, graph):  # cheaper than asking the target
+            if not by_root[type(op)]:
                 continue
             if not rewriter._is_supported(op):
                 _ = search.legalize(op) or replace(search, forced=True).legalize(op)
@@ -164,17 +163,6 @@ class Plan(Pass):
                     score = self.objective(graph)
                     require(score < best, f"it does not lower the objective of the {self.name} pass")
                     best = score
-
-
-def _any_may_apply(rules: Iterable[Rule], op: Op, graph: Graph) -> bool:
-    """As in `Rewriter.apply`, a rule's `when` may decline, and does not expect an op that rules cannot see."""
-    for rule in rules:
-        try:
-            if rule.when is None or not is_rewritable(op) or rule.when(op, graph):
-                return True
-        except Decline:
-            continue
-    return False
 
 
 def _neighbours(patch: Patch, graph: Graph) -> list[Op]:

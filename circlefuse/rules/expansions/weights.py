@@ -27,7 +27,7 @@ def store_decoded_weights(op: Decode, m: Match) -> Replacement:
     return results | {op.outputs[0]: dense}
 
 
-@rule(tags=Tag.REQUANTIZES, when=lambda op, _: op.inputs[1].type.dtype is not FLOAT32)
+@rule(tags=Tag.REQUANTIZES)
 def dequantize_hybrid_weights(op: ops.Linear | ops.BatchMatMul, m: Match) -> Value:
     """W∗x, with x in float and W in integers  ⇒  dequantize(W)∗x
 
@@ -68,13 +68,13 @@ def densify_weights(op: ops.FullyConnected, m: Match) -> Value:
     return replace(op, weights=weights.unpacked())
 
 
-@rule(when=lambda op, _: op.x.type.dtype is INT16)
+@rule
 def drop_bias_type(op: ops.Conv2D | ops.FullyConnected | ops.TransposeConv, m: Match) -> Value:
     """W∗x + b in int16, naming the type of b  ⇒  the same with b in int64
 
     Older runtimes lack the option, and always add up in int64. Exact if it named that type.
     """
-    require(op.quantized_bias_type is not FLOAT32)
+    require(op.x.type.dtype is INT16 and op.quantized_bias_type is not FLOAT32)
     m.exact = op.quantized_bias_type is INT64
     bias = op.bias and Const.from_raw(constant(op.bias).raw.astype(np.int64), op.bias.type.quant)
     return replace(op, bias=bias, quantized_bias_type=FLOAT32)
