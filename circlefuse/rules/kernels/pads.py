@@ -6,13 +6,14 @@ import numpy as np
 
 from circlefuse.ir import DYNAMIC, FLOAT32, INT8, Const, Quantization, Value, require
 from circlefuse.ops import Concatenation, Convolution, Pad, Pair
-from circlefuse.rewrite import Match, rule
+from circlefuse.rewrite import Match, Tag, rule
 from circlefuse.rules.common.padding import padded
 from circlefuse.rules.common.reshaping import in_shape
 from circlefuse.rules.kernels.filters import FOR_VECTORS
 
 _NONE = (0, 0)
 _MOST_ZEROS = 32 << 10
+_MOST_CHANNELS = 128  # a PAD copies longer stretches as fast, such as the rows of a folded image
 
 
 @rule(exact=True, tags=FOR_VECTORS)
@@ -32,14 +33,14 @@ def padded_as_rows(image: Value, columns: Pair, batch: Pair = _NONE, rows: Pair 
     return padded(in_shape(image, (*outer, 1, width * depth)), amounts)
 
 
-@rule(exact=True, tags=FOR_VECTORS)
+@rule(exact=True, tags=FOR_VECTORS | Tag.GROWS_FILE)
 def concatenate_zero_channels(pad: Pad, m: Match) -> Value:
     """pad(x), along the channels  ⇒  concat(x, 0)
 
-    As in the shortcuts of MediaPipe's face and hand models. The zeros take a byte each in the file.
+    As in the shortcuts of MediaPipe's face and hand models. The zeros take a byte each in the file, up to 32 KiB.
     """
     type, last = pad.type, pad.type.rank - 1
-    require(pad.padded_axes.keys() == {last} and type.is_real)
+    require(pad.padded_axes.keys() == {last} and type.is_real and pad.x.type.shape[last] <= _MOST_CHANNELS)
     require(type.is_static, "its shape is dynamic")
     require(math.prod(type.shape[:-1]) * sum(pad.amounts[last]) <= _MOST_ZEROS, "the zeros would take over 32 KiB")
 

@@ -57,6 +57,10 @@ def test_channels_that_stay_padded(shape, reason):
     declines(fitting(concatenate_zero_channels), deepened(tensor(*shape)), target="xnnpack", because=reason)
 
 
+def test_a_pad_of_long_rows_stays():
+    declines(fitting(concatenate_zero_channels), deepened(tensor(1, 96, 1, 288)), target="xnnpack")
+
+
 def test_zeros_in_the_wrong_place_or_without_their_zero_point_would_be_caught():
     @rule(exact=True)
     def shifted(pad: Pad, m: Match):
