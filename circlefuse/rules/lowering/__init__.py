@@ -20,6 +20,7 @@ from circlefuse.rules.lowering import (
 # Where several rules avoid the same fallback, the cheapest comes first.
 LOWER: tuple[Rule, ...] = (
     attention.fold_scale_through_split,
+    attention.narrow_mask,
     reordering.pool_before_conv,
     reordering.conv_before_resize,
     reordering.conv_before_concatenated_resizes,

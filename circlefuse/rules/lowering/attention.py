@@ -1,13 +1,17 @@
-"""The scale that exporters leave on the queries or keys of an attention block."""
+"""What exporters leave in an attention block: a scale on the queries or keys, and copies of the mask."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from circlefuse import ops
 from circlefuse.analysis.evaluation import evaluate
-from circlefuse.ir import DYNAMIC, FLOAT32, Array, Value, require
+from circlefuse.ir import DYNAMIC, FLOAT32, Array, Const, Op, Value, constant, require
 from circlefuse.rewrite import Match, Replacement, follows, rule
 from circlefuse.rules.common.affine import Affine, affine, folded
 from circlefuse.rules.common.inlining import cloned
+from circlefuse.rules.common.readers import bypassing
+from circlefuse.rules.common.reshaping import PORTABLE_RANK
 
 _REORDERING = (ops.Reshaping, ops.Transpose)
 _MOST_ELEMENTS = 1 << 24
@@ -35,6 +39,34 @@ def fold_scale_through_split(op: ops.Mul | ops.Div, m: Match) -> Replacement:
     values = cloned([*before, split, *after], {layer.outputs[0]: scaled})
     results = {tensor: values[tensor] for tensor in split.outputs}
     return results | {m.root.outputs[0]: values[after[-1].outputs[0] if after else part]}
+
+
+@rule(exact=True, when=lambda op, _: op.a.type.size == op.b.type.size == 1)
+def narrow_mask(op: ops.SelectV2, m: Match) -> Replacement:
+    """x + select(c ∧ true, a, b)  ⇒  x + select(c, a, b)
+
+    A padding mask that is repeated for each query, by a constant or a BROADCAST_TO. Its readers broadcast it anyway.
+    """
+    mask, row = op.outputs[0], replace(op, condition=_repeated(m.absorb(op.condition, Op)))
+    require(op.type.quant is None and op.type.is_static)
+
+    def direct(reader: Op) -> Value:
+        require(isinstance(reader, ops.Arithmetic) and reader.type.rank <= PORTABLE_RANK)
+        narrowed = reader.with_inputs([row if value is mask else value for value in reader.inputs])
+        require(narrowed.type.shape == reader.type.shape, f"{reader.name} would have a smaller result")
+        return narrowed
+
+    return bypassing(op, m, direct)
+
+
+def _repeated(op: Op) -> Value:
+    """The flags of which `op` only makes copies."""
+    if isinstance(op, ops.BroadcastTo):
+        return op.x
+    require(op.kind == "LOGICAL_AND" and len(op.input_tensors) == 2)
+    flags, other = sorted(op.input_tensors, key=lambda value: isinstance(value, Const))
+    require(constant(other).raw.all())
+    return flags
 
 
 def _taken(value: Value, m: Match) -> list[ops.Movement]:

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from circlefuse import ops
-from circlefuse.ir import Const
+from circlefuse.ir import BOOL, Const, Opaque, TensorType
 from circlefuse.ops import Add, FullyConnected, Mul, Split, Transpose, reshape, vector
 from circlefuse.rules.functions.arithmetic import drop_abs_before_square
 from circlefuse.rules.fusion.batch_norm import fold_affine_backward
 from circlefuse.rules.fusion.forward_folding import fold_affine_forward
-from circlefuse.rules.lowering.attention import fold_scale_through_split
+from circlefuse.rules.lowering.attention import fold_scale_through_split, narrow_mask
 from circlefuse.testing import applies, declines, randn, tensor
 
 
@@ -34,6 +34,33 @@ def test_a_scale_stays_if_others_see_its_channels():
     declines(fold_scale_through_split, [Mul(q, Const(0.5)), k, v], because="does not divide the channels")
     q, k, v = heads()
     declines(fold_scale_through_split, [Mul(q, Const(0.5)), Add(q, k), v], because="another op reads that part")
+
+
+SQUARE = (1, 1, 8, 8)
+
+
+def both(a, b):
+    return Opaque((a, b), "LOGICAL_AND").typed(TensorType(SQUARE, BOOL))
+
+
+def masked(repeat, *heads):
+    mask = ops.SelectV2(repeat(tensor(1, 1, 1, 8, dtype=BOOL)), Const(0.0), Const(-1e4))
+    return [Add(tensor(*shape), mask) for shape in heads]
+
+
+def for_queries(wanted):
+    return lambda flags: both(Const(np.reshape(wanted, (1, 1, 8, 1))), flags)
+
+
+@pytest.mark.parametrize("repeat", [for_queries([True] * 8), lambda flags: ops.BroadcastTo(flags, vector(SQUARE))])
+def test_one_row_of_a_padding_mask_serves_all_queries(repeat):
+    result = applies(narrow_mask, masked(repeat, (1, 4, 8, 8), (1, 2, 8, 8)), leaving=[ops.SelectV2, Add, Add])
+    assert next(iter(result.ops())).type.shape == (1, 1, 1, 8)
+
+
+def test_a_mask_stays_if_it_hides_a_query_or_gives_the_shape():
+    declines(narrow_mask, masked(for_queries([True] * 7 + [False]), (1, 4, 8, 8)))
+    declines(narrow_mask, masked(for_queries([True] * 8), (1, 4, 1, 8)), because="would have a smaller result")
 
 
 def test_a_norms_affine_passes_a_transpose_that_keeps_the_channels():
