@@ -41,6 +41,9 @@ _HIGHEST_RANK = 6
 _LEAST_CALL = 25  # the table is fitted on larger ops, and makes some calls free
 _SHORT_ROW, _SOFTMAX_ROW = 32, 30  # a softmax makes three calls for each row, which only long rows hide
 
+# The table's CPU has no dot-product instructions. With them, a wide hybrid convolution is up to three times faster.
+_WIDE_CHANNELS, _HYBRID_SHARE = 16, 0.6
+
 # Builtin kernels that the table lacks, a little below what was measured: for each product, and each unit of a step.
 _CONV_3D_PRODUCT, _CONV_3D_LANES = 0.04, 16
 _LSTM_STEP = 250
@@ -146,7 +149,13 @@ def _xnnpack_price(op: Op) -> float:
     price = max(_XNNPACK_KERNELS.price(op), 0 if isinstance(op, ops.Reshaping) else _LEAST_CALL)
     if isinstance(op, ops.Softmax) and op.x.type.shape[-1:] < (_SHORT_ROW,):
         return price + _SOFTMAX_ROW * abs(math.prod(op.x.type.shape[:-1]))
-    return price
+    return price * _HYBRID_SHARE if isinstance(op, ops.Conv2D) and _is_wide_hybrid(op) else price
+
+
+def _is_wide_hybrid(conv: ops.Conv2D) -> bool:
+    """With a single scale, since only those compete with a float convolution."""
+    (outputs, *_, depth), quant = conv.weights.type.shape, conv.weights.type.quant
+    return conv.is_hybrid and min(outputs, depth) >= _WIDE_CHANNELS and not (quant and quant.per_channel)
 
 
 def _as_fallback(op: Op, cost: float) -> float:

@@ -192,6 +192,15 @@ def test_a_shallow_hybrid_conv_is_widened_unless_its_weights_only_claim_to_be_un
     declines(widen_hybrid_weights, replace(conv(np.int8), x=image(1)), because="reading the weights", **XNNPACK)
 
 
+def test_a_deep_hybrid_conv_stays_for_dot_product_instructions():
+    def pointwise(depth):
+        stored = (randn(depth, 1, 1, depth).values * 30).astype(np.int8)
+        return Conv2D(tensor(1, 20, 20, depth), Const.from_raw(stored, Quantization.of(0.01)), randn(depth))
+
+    applies(widen_hybrid_weights, pointwise(32), **XNNPACK)
+    declines(widen_hybrid_weights, pointwise(128), because="no faster", **XNNPACK)
+
+
 def test_verification_catches_wrong_precisions():
     @rule
     def ignores_the_clamp(op: Relu, m: Match):
