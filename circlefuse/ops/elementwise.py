@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from circlefuse.ir import FLOAT32, Array, AxisMap, Decline, DType, Op, TensorType, Value, record, require
+from circlefuse.ir import FLOAT32, INT32, INT64, Array, AxisMap, Decline, DType, Op, TensorType, Value, record, require
 from circlefuse.ops.activation import Activation
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
@@ -68,7 +68,10 @@ def real(x: Array) -> Array:
 def clamp(x: Value, activation: Activation) -> Value:
     """Spell an activation out."""
     spelled = {op.bounds: op for op in (Relu, Relu6, ReluN1To1)}.get(activation)
-    return x if spelled is None else spelled(x).typed(x.type)
+    if spelled is None:
+        return x
+    require(x.type.dtype not in (INT32, INT64), f"integers can take a {activation.name} only as a fused activation")
+    return spelled(x).typed(x.type)
 
 
 @record("RELU_0_TO_1")

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from circlefuse.ir import INT8, Quantization
+from circlefuse.ir import INT8, INT32, Const, Quantization
 from circlefuse.ops import (
     Activation,
     Add,
@@ -21,6 +21,7 @@ from circlefuse.ops import (
     TransposeConv,
     vector,
 )
+from circlefuse.passes.pipeline import PIPELINE
 from circlefuse.rules.fusion.activations import fuse_activation
 from circlefuse.testing import applies, catches, declines, randn, tensor
 
@@ -76,3 +77,8 @@ def test_a_pool_cannot_take_the_scale_of_its_activation():
     pool = MaxPool2D(tensor(1, 4, 4, 4, dtype=INT8, quant=Quantization.of(0.1)), (2, 2))
     y = Relu(pool).typed(pool.type.with_quant(Quantization.of(0.05, -128)))
     declines(fuse_activation, y, requantize=True, because="cannot change scale")
+
+
+def test_the_activation_of_an_integer_sum_is_never_spelled_out():
+    y = Add(tensor(dtype=INT32), Const(-2), Activation.RELU)
+    declines(PIPELINE.select(only=["scalars_to_vectors"]), y, target="gpu", because="only as a fused activation")
