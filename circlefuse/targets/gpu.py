@@ -1,12 +1,14 @@
 """LiteRT's GPU back ends as one target. They run one partition, so an op that stays off the GPU is unsupported."""
 
 from dataclasses import replace
+from functools import partial
 
 from circlefuse.ir import Op
 from circlefuse.ops import Composite, Split, SplitV, Unpack
 from circlefuse.rewrite import Tag
 from circlefuse.runtimes.accelerators import GPU_IF_PRESENT, Accelerator
 from circlefuse.targets.gates.drift_pairs import LostOutputGate
+from circlefuse.targets.gates.portability import RuntimeGate
 from circlefuse.targets.gpu_backends import CLASSIC, DRIFT
 from circlefuse.targets.portable import GENERIC
 from circlefuse.targets.profile import Profile, objection
@@ -46,7 +48,8 @@ _DRIFT_ALONE = Profile(
     wants=Tag.HALF_PRECISION | Tag.WIDENS_INT16,
     runtime=GPU_IF_PRESENT,
     meter=Accelerator("gpu"),
-    gates=(*GENERIC.gates, LostOutputGate),
+    # An op that the GPU lacks may give way to another that it lacks, so the CPU must have a kernel for that one.
+    gates=(*GENERIC.gates, LostOutputGate, partial(RuntimeGate, target=GENERIC, name="LiteRT")),
 )
 # What only the classic delegate lacks is a fallback: it gives way to an equal form, unless that is much slower.
 GPU = replace(

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from circlefuse import optimize
 from circlefuse.ir import INT8, INT32, Const, Quantization
 from circlefuse.ops import (
     Activation,
@@ -23,7 +24,7 @@ from circlefuse.ops import (
 )
 from circlefuse.passes.pipeline import PIPELINE
 from circlefuse.rules.fusion.activations import fuse_activation
-from circlefuse.testing import applies, catches, declines, randn, tensor
+from circlefuse.testing import applies, catches, declines, model_of, randn, tensor
 
 PRODUCERS = [
     lambda x: Conv2D(x, randn(4, 3, 3, 4), randn(4)),
@@ -82,3 +83,10 @@ def test_a_pool_cannot_take_the_scale_of_its_activation():
 def test_the_activation_of_an_integer_sum_is_never_spelled_out():
     y = Add(tensor(dtype=INT32), Const(-2), Activation.RELU)
     declines(PIPELINE.select(only=["scalars_to_vectors"]), y, target="gpu", because="only as a fused activation")
+
+
+def test_what_a_gpu_leaves_to_the_cpu_keeps_a_kernel_there():
+    y = Add(Mul(tensor(-1, 1, 4, 2), randn(2)), randn(2), Activation.RELU_N1_TO_1)
+    result = optimize(model_of(y, "int16"), target="gpu", requantize=True, verify=False)
+    assert not any(isinstance(op, ReluN1To1) for op in result.model.ops())
+    assert any("fails on this RELU_N1_TO_1" in declined.reason for declined in result.journal.declined)
