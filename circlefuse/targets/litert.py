@@ -100,6 +100,8 @@ def _options(op: Op) -> str | None:
             return f"it has more than {_MOST_PARTS[op.kind]} parts"
         case ops.Concatenation() if any(part.type.quant != op.type.quant for part in op.parts):
             return "its parts are quantized differently"
+        case ops.TransposeConv() if not isinstance(op.output_shape, Const):
+            return "the shape of its result is computed at run time"
         case ops.TransposeConv() if op.bias and op.bias.type.rank != 1:
             return "its bias is not a vector"
         case ops.Prelu() if not isinstance(op.b, Const):

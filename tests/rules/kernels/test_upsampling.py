@@ -65,10 +65,13 @@ def test_one_row_needs_one_conv():
     applies(transposed_conv_by_phases, y, leaving=[Pad, Conv2D, Reshape, Slice], target=slow_on(y))
 
 
+def for_any_batch(y):
+    batch = Slice(ShapeOf(y.x), vector((0,)), vector((1,)))
+    return replace(y, output_shape=Concatenation((batch, vector(y.type.shape[1:])), 0))
+
+
 def test_a_shape_that_is_computed_for_its_batch_goes():
-    y = transposed(x := tensor(-1, 4, 4, 2), (2, 2), (2, 2))
-    batch = Slice(ShapeOf(x), vector((0,)), vector((1,)))
-    y = replace(y, output_shape=Concatenation((batch, vector((8, 8, 3))), 0))
+    y = for_any_batch(transposed(tensor(-1, 4, 4, 2), (2, 2), (2, 2)))
     applies(transposed_conv_by_phases, y, leaving=[Conv2D, Conv2D, Concatenation, Reshape], target=slow_on(y))
 
 
@@ -82,6 +85,11 @@ def test_xnnpack_gains_in_float_and_not_on_many_quantized_channels():
     applies(fitting(transposed_conv_by_phases), y, target="xnnpack")
     options = {"encoding": "int8", "requantize": True, "target": "xnnpack"}
     declines(fitting(transposed_conv_by_phases), y, because="not clearly faster", **options)
+
+
+def test_xnnpack_lacks_one_with_a_computed_shape_so_any_gains():
+    y = for_any_batch(transposed(tensor(-1, 16, 16, 32), (3, 3), (2, 2), outputs=32))
+    applies(fitting(transposed_conv_by_phases), y, encoding="int8", requantize=True, target="xnnpack")
 
 
 @pytest.mark.parametrize(
