@@ -58,6 +58,8 @@ PIPELINE = Pipeline(
         DEAD_CHANNELS,
         # Before a resize or its padding is lowered to other ops.
         Fitting("sub-pixel", kernels.SUB_PIXEL),
+        # Before a quantized one is spelled out along its short rows.
+        Fitting("softmax", kernels.SOFTMAX),
         # Last, so that these cannot take an affine that could have vanished.
         Greedy(
             "lower",

@@ -5,6 +5,8 @@ from circlefuse.rules.kernels import depthwise, folding, pads, softmax, upsampli
 
 SUB_PIXEL: tuple[Rule, ...] = (upsampling.resize_conv_by_phases, upsampling.concatenated_resize_by_phases)
 
+SOFTMAX: tuple[Rule, ...] = (softmax.transpose_softmax,)
+
 RESHAPING: tuple[Rule, ...] = (
     upsampling.transposed_conv_by_phases,
     depthwise.split_large_depthwise,
@@ -14,5 +16,4 @@ RESHAPING: tuple[Rule, ...] = (
     folding.widen_rows,
     pads.pad_whole_rows,
     pads.concatenate_zero_channels,
-    softmax.transpose_softmax,
 )

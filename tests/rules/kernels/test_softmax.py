@@ -22,8 +22,8 @@ def test_the_steps_run_along_the_pixels(shape):
 
 @pytest.mark.parametrize(("encoding", "beta"), [("int8", 1.0), ("uint8", 0.5)])
 def test_a_quantized_one_needs_requantize(encoding, beta):
-    y, options = Softmax(tensor(1, 2000, 4), beta=beta), {"encoding": encoding, "target": "xnnpack"}
-    applies(fitting(transpose_softmax), y, requantize=True, **options)
+    y, options = Softmax(tensor(1, 2000, 8), beta=beta), {"encoding": encoding, "target": "xnnpack"}
+    assert any(isinstance(op, Transpose) for op in applies(PIPELINE, y, requantize=True, **options).ops())
     declines(fitting(transpose_softmax), y, because="quantized values would change", **options)
 
 
