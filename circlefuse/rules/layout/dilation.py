@@ -31,8 +31,8 @@ def fuse_dilated_conv(op: BatchToSpace, m: Match) -> Value:
     """
     squeeze = m.absorb(op.x, Reshaping) if op.type.rank == 3 else None
     conv = m.absorb((squeeze or op).x, Convolution, activation=True)
-    expand = m.absorb(conv.x, Reshaping) if squeeze else None
-    spread = m.absorb((expand or conv).x, SpaceToBatch)
+    expand = m.through(conv.x, Reshaping) if squeeze else None
+    spread = m.through((expand or conv).x, SpaceToBatch)  # a gated block has two convolutions of it
     blocks = integers(spread.block_shape)
     require(blocks == integers(op.block_shape), "the block shapes differ")
     require(conv.stride == (1, 1), f"{conv.name} has a stride")

@@ -198,6 +198,11 @@ def test_a_causal_dilated_conv_in_one_dimension(axis):
     applies(fuse_dilated_conv, y, leaving=[Pad, ops.ExpandDims, Conv2D, ops.Squeeze])
 
 
+def test_two_dilated_convs_of_one_input():
+    y = spelled_out(tensor(1, 8, 8, 3), (2, 2), [(2, 2), (2, 2)], [(0, 0), (0, 0)])
+    applies(fuse_dilated_conv, [y, replace(y, x=conv(y.x.x))], leaving=[Conv2D, Conv2D])
+
+
 def with_computed_padding(cropped):
     x = tensor(1, -1, -1, 3)
     odd = ops.FloorMod(ops.Slice(ops.ShapeOf(x), vector((1,)), vector((2,))), vector((2, 2)))
