@@ -14,6 +14,7 @@ from circlefuse.rules.functions import rope
 from circlefuse.rules.fusion import activations, batch_norm, composites, forward_folding, residual
 from circlefuse.rules.layout import dilation
 from circlefuse.rules.lowering import precision
+from circlefuse.rules.rank import pixels
 from circlefuse.rules.simplify import constants
 
 SIMPLIFYING = (
@@ -56,6 +57,8 @@ PIPELINE = Pipeline(
         Regions("int16", (precision.compute_int16_in_float,), precision.int16_regions, judge=require_gain),
         # After the folds, which show it the activations, and before any layer is fitted to a kernel.
         DEAD_CHANNELS,
+        # So that the next pass meets a resize that was spelled as copies.
+        Greedy("pixels", (pixels.fuse_pixel_moves,), backward=True),
         # Before a resize or its padding is lowered to other ops.
         Fitting("sub-pixel", kernels.SUB_PIXEL),
         # Before a quantized one is spelled out along its short rows.

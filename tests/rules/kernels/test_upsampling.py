@@ -17,9 +17,12 @@ from circlefuse.ops import (
     ResizeNearestNeighbor,
     ShapeOf,
     Slice,
+    Tile,
     TransposeConv,
+    reshape,
     vector,
 )
+from circlefuse.passes.pipeline import PIPELINE
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.common.padding import paddings
 from circlefuse.rules.kernels.upsampling import (
@@ -174,6 +177,14 @@ def test_resizes_that_stay(build, reason):
 def test_a_resize_with_another_reader_stays():
     y = conv(large := enlarged(tensor(1, 4, 4, 2)))
     declines(resize_conv_by_phases, [y, large], target=slow_on(y), because="is a model output")
+
+
+def test_a_resize_that_is_spelled_as_copies_is_found_before_its_padding_is_lowered():
+    copies = Tile(reshape(tensor(-1, 16, 16, 32), (-1, 16, 1, 16, 1, 32)), vector((1, 1, 2, 1, 2, 1)))
+    amounts = paddings([(0, 0), (1, 1), (1, 1), (0, 0)])
+    framed = MirrorPad(reshape(copies, (-1, 32, 32, 32)), amounts, MirrorPadMode.REFLECT)
+    result = applies(PIPELINE, Conv2D(framed, randn(16, 3, 3, 32), randn(16), padding=VALID), target="xnnpack")
+    assert {op.kernel for op in result.ops() if isinstance(op, Conv2D)} == {(2, 2)}
 
 
 def decoder(axis=3):
