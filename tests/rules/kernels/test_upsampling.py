@@ -180,7 +180,8 @@ def test_a_resize_with_another_reader_stays():
 
 
 def test_a_resize_that_is_spelled_as_copies_is_found_before_its_padding_is_lowered():
-    copies = Tile(reshape(tensor(-1, 16, 16, 32), (-1, 16, 1, 16, 1, 32)), vector((1, 1, 2, 1, 2, 1)))
+    rows = Tile(reshape(tensor(-1, 16, 16, 32), (-1, 16, 1, 16, 32)), vector((1, 1, 2, 1, 1)))
+    copies = Tile(reshape(rows, (-1, 32, 16, 1, 32)), vector((1, 1, 1, 2, 1)))
     amounts = paddings([(0, 0), (1, 1), (1, 1), (0, 0)])
     framed = MirrorPad(reshape(copies, (-1, 32, 32, 32)), amounts, MirrorPadMode.REFLECT)
     result = applies(PIPELINE, Conv2D(framed, randn(16, 3, 3, 32), randn(16), padding=VALID), target="xnnpack")
