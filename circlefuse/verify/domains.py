@@ -78,7 +78,7 @@ def standardization(graph: Graph, x: Tensor, shape: Shape) -> tuple[Array, Array
                 else:
                     mean[places] += deviation[places] * (values if isinstance(op, ops.Sub) else -values)
                     deviation[places] *= -1 if is_swapped and isinstance(op, ops.Sub) else 1
-    is_known = np.isfinite(mean + deviation) & (np.abs(mean) / MASKING < np.abs(deviation))
+    is_known = np.isfinite([mean, deviation]).all(0) & (np.abs(mean) / MASKING < np.abs(deviation))
     return np.where(is_known, mean, 0).reshape(shape), np.where(is_known, np.abs(deviation), 1).reshape(shape)
 
 

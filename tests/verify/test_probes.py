@@ -53,6 +53,13 @@ def test_shifts_are_followed_through_a_change_of_layout():
     np.testing.assert_allclose(deviations, 0.5)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_scale_of_zero_gives_no_standardization_and_no_warning():
+    graph = model_of(Add(Mul(tensor(2), Const(np.array([0.0, 2.0]))), Const(4.0))).graphs[0]
+    means, deviations = standardization(graph, graph.inputs[0], (2,))
+    assert (means.tolist(), deviations.tolist()) == ([0, -2], [1, 0.5])
+
+
 LOOKUPS = {
     "gather": lambda table: Gather(table, tensor(1, 8, dtype=INT32)),
     "float ids": lambda table: Gather(table, Cast(tensor(1, 8)).typed(TensorType((1, 8), INT32))),
