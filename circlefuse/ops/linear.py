@@ -166,6 +166,12 @@ class TransposeConv(Linear):
     quantized_bias_type: DType = FLOAT32
 
     @property
+    def windows(self) -> list[Window]:
+        """Those of the convolution that it transposes, which slide over the result."""
+        axes = zip(self.type.shape[1:3], self.weights.type.shape[1:3], self.stride, strict=True)
+        return [Window(*axis, 1, self.padding) for axis in axes]
+
+    @property
     def multiply_accumulates(self) -> int:
         return self.x.type.size * self.weights.type.size // max(self.weights.type.shape[3], 1)
 

@@ -5,7 +5,7 @@ from circlefuse.ops.linear import Conv2D, TransposeConv
 from circlefuse.ops.movement import reshape, vector
 from circlefuse.ops.pads import Pad
 from circlefuse.ops.slicing import Slice
-from circlefuse.ops.window import Padding, Pair, Window
+from circlefuse.ops.window import Padding, Pair
 
 
 def as_convolution(op: TransposeConv) -> Value:
@@ -13,10 +13,9 @@ def as_convolution(op: TransposeConv) -> Value:
     require(op.x.type.is_static and op.type.is_static, "its sizes are not fixed")
     spread, weights = _spread(op.x, op.stride), constant(op.weights)
     amounts = []
-    for axis, stride in enumerate(op.stride, 1):
-        size, kernel = op.type.shape[axis], weights.type.shape[axis]
-        cropped, _ = Window(size, kernel, stride, 1, op.padding).pads
-        amounts.append((kernel - 1 - cropped, max(size + cropped - spread.type.shape[axis], 0)))
+    for axis, window in enumerate(op.windows, 1):
+        cropped, _ = window.pads
+        amounts.append((window.kernel - 1 - cropped, max(window.size + cropped - spread.type.shape[axis], 0)))
     flipped = weights.rearranged(lambda array: array[:, ::-1, ::-1])
     conv = Conv2D(_padded(spread, (0, 0), *amounts, (0, 0)), flipped, op.bias, padding=Padding.VALID)
     conv = conv.typed(op.type.with_shape(conv.type.shape))

@@ -79,6 +79,7 @@ PIPELINE = Pipeline(
         Regions("indices", (indices.narrow_to_int32,), indices.narrowable_regions, legalizes=True),
         # After all that could remove an op, or fuse it into one that the target has.
         Legalize("expand", expansions.EXPANSIONS, avoids_fallbacks=True),
+        Legalize("pairs", expansions.PAIRS, unwanted=lambda _: True),
         LateFitting("kernels", kernels.RESHAPING),
         # After the expansions, which spell out further norms.
         Legalize("half-precision norms", half_precision.NORMS, unwanted=lambda _: True),

@@ -44,6 +44,8 @@ class Tag(Flag):
     """It adds ops or work for a lower peak of memory, and its pass weighs the two."""
     WIDENS_INT16 = auto()
     """It computes int16 activations in float, which is the only way on a target that has no int16."""
+    AVOIDS_GPU_FAULTS = auto()
+    """It parts ops that a GPU takes one by one, and gets wrong together."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,11 +4,16 @@ Most come from two ways to read a tensor of rank 1 to 3. A computed one has its 
 a pad's amounts, are filled up to rank 4 from the left. The two agree only if that first axis is 1.
 """
 
+from dataclasses import replace
+
+import numpy as np
+
 from circlefuse import ops
-from circlefuse.ir import FLOAT16, UINT8, Const, Decode, Op, Shape, Value
+from circlefuse.ir import FLOAT16, INT32, UINT8, Const, Decode, Op, Shape, Value, integers
 from circlefuse.ops.axes import at_rank
 
 _FULL_RANK = 4
+_LANES = 4
 
 
 def _wrong_broadcasts(op: Op) -> str | None:
@@ -27,6 +32,8 @@ def _wrong_broadcasts(op: Op) -> str | None:
     if not _has_batch_of(x, result.shape):
         return "its constant operand gives the result another first axis"
     if not x.type.is_real:
+        if other is op.a and other.type.size > 1 and not op.commutative:
+            return "its first operand is a constant tensor of integers"
         is_vector = other.type.rank == 1 < min(other.type.size, result.rank)
         return "it broadcasts a constant vector of integers" if is_vector else None
     is_batched = result.rank == other.type.rank < _FULL_RANK and other.type.shape[0] != 1
@@ -39,6 +46,15 @@ def _wrong_ranks(op: Op) -> str | None:
             return "its input is a vector"
         case ops.Padded() if op.type.rank == 3 and abs(op.type.shape[0]) != 1:
             return "its result has 3 dimensions, of which the first is not 1"
+        case ops.OneHot() if op.type.rank == _FULL_RANK:
+            return "its indices have 3 dimensions"
+        case ops.Cumsum() if isinstance(op.axis, Const) and min(integers(op.axis)) < int(op.type.rank < _FULL_RANK):
+            return "its axis counts from the end, or is the first of fewer than 4"
+    match op.kind, [value.type.shape for value in op.input_tensors]:
+        case "DYNAMIC_UPDATE_SLICE", [whole, block, _] if len(whole) < _FULL_RANK and whole[:1] != block[:1]:
+            return "it writes a part of the first of fewer than 4 axes"
+        case "TOPK_V2", [(*_, width), _] if width % _LANES:
+            return f"its rows are not a multiple of {_LANES} long"
     return None
 
 
@@ -50,6 +66,25 @@ def _wrong_options(op: Op) -> str | None:
             return "its slope is not between 0 and 1"
         case ops.ArgMax() if not op.x.type.is_real:  # between real numbers, a tie is an accident of rounding
             return "its input holds ids or a mask, and of equal ones it may not pick the first"
+        case ops.Cumsum() if op.exclusive or op.reverse:
+            return "`exclusive` and `reverse` are ignored"
+        case ops.TransposeConv() if _pads_by_its_input(op):
+            return "its SAME padding is worked out from the size of its input, and not of its result"
+    return None
+
+
+def _wrong_operands(op: Op) -> str | None:
+    match op:
+        case ops.Pow() if isinstance(op.a, Const):
+            return "its base is constant"
+        case ops.Pow() if isinstance(op.b, Const) and _needs_sign(op.b):
+            return "a negative base gives NaN, though the exponent is whole"
+        case ops.Pad() if op.type.dtype is INT32:
+            return "it pads integers"
+        case ops.FullyConnected() if op.bias is not None and not isinstance(op.weights, Const):
+            return "its weights are computed, and it has a bias"
+        case ops.Conv2D() if not isinstance(op.weights, Const) and op.groups > 1:
+            return "its weights are computed, and it has groups"
     return None
 
 
@@ -57,6 +92,8 @@ def _wrong_encodings(op: Op) -> str | None:
     match op:
         case ops.FullyConnected() if _merges_rows_into_batch(op) and _has_integer_weights(op):
             return "it has integer weights, and merges several axes of its input into rows"
+        case ops.Conv2D() if _runs_as_dense(op) and (op.stride != (1, 1) or op.groups > 1):
+            return "it is 1×1 with integer weights, and so its stride and its groups are ignored"
         case ops.Linear() if op.is_hybrid and op.weights.type.dtype is UINT8:
             return "it is hybrid, with uint8 weights"
         case ops.Select() | ops.SelectV2() | ops.Pack() if any(map(is_half_constant, op.inputs)):
@@ -72,6 +109,14 @@ def fatal_operands(op: Op) -> str | None:
     match op:
         case ops.BatchMatMul() if op.a is op.b:
             return "it has the same tensor on both sides"
+        case ops.FullyConnected() if op.x is op.weights:
+            return "it has the same tensor on both sides"
+        case ops.Pack() if len(set(computed := [x for x in op.parts if not isinstance(x, Const)])) < len(computed):
+            return "it has one tensor twice"
+        case ops.Linear() if not isinstance(op.bias, Const | None):
+            return "its bias is computed"
+        case ops.PadV2() if op.type.dtype is INT32:
+            return "it pads integers"
         case ops.SelectV2() if 0 < op.condition.type.rank < op.type.rank and op.condition.type.shape[0] != 1:
             return "its condition has a lower rank"
     if not isinstance(op, Decode) and any(
@@ -95,6 +140,24 @@ def _has_batch_of(x: Value, shape: Shape) -> bool:
     return abs(own[0]) == abs(at_rank(own, len(shape))[0]) == abs(shape[0])
 
 
+def _pads_by_its_input(op: ops.TransposeConv) -> bool:
+    """The two sizes give one padding if the stride divides both."""
+    if not (op.x.type.is_static and op.type.is_static):
+        return False
+    pairs = zip(op.windows, op.x.type.shape[1:3], strict=True)
+    return any(replace(window, size=size).pads[0] != window.pads[0] for window, size in pairs)
+
+
+def _needs_sign(exponent: Const) -> bool:
+    """It multiplies out a square or a cube, and takes the logarithm for any other power."""
+    values = np.unique(exponent.values)
+    return values.size == 1 and float(values[0]).is_integer() and values[0] not in (0, 1, 2, 3)
+
+
+def _runs_as_dense(op: ops.Conv2D) -> bool:
+    return op.kernel == (1, 1) and op.weights.type.dtype.name in ("INT8", "INT4")
+
+
 def _merges_rows_into_batch(op: ops.FullyConnected) -> bool:
     return not op.keep_num_dims and any(size != 1 for size in op.x.type.shape[1:-1])
 
@@ -103,4 +166,4 @@ def _has_integer_weights(op: ops.Linear) -> bool:
     return isinstance(op.weights, Const) and op.weights.storage.type.dtype.name not in ("FLOAT32", "FLOAT16")
 
 
-MISTAKES = (_wrong_broadcasts, _wrong_ranks, _wrong_options, _wrong_encodings)
+MISTAKES = (_wrong_broadcasts, _wrong_ranks, _wrong_options, _wrong_operands, _wrong_encodings)

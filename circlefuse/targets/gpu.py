@@ -45,7 +45,7 @@ _DRIFT_ALONE = Profile(
     (*DRIFT.limits, *CLASSIC.miscomputes, *CLASSIC.fails_on, _beyond_litert, _composites, _splits),
     lambda op: _DISPATCH + GENERIC.price(op),
     avoids=Tag.FITS_KERNELS,
-    wants=Tag.HALF_PRECISION | Tag.WIDENS_INT16,
+    wants=Tag.HALF_PRECISION | Tag.WIDENS_INT16 | Tag.AVOIDS_GPU_FAULTS,
     runtime=GPU_IF_PRESENT,
     meter=Accelerator("gpu"),
     # An op that the GPU lacks may give way to another that it lacks, so the CPU must have a kernel for that one.

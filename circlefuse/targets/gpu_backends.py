@@ -60,6 +60,7 @@ _DRIFT_KINDS = _SHARED_KINDS | _each(
         "BITCAST BITWISE_XOR LOGICAL_NOT LOGICAL_OR REDUCE_ALL REDUCE_ANY RIGHT_SHIFT STABLEHLO_COMPOSITE": _ANY,
     }
 )
+_DRIFT_FLOAT_KINDS = frozenset(["CUMSUM", "MEAN", "MIRROR_PAD", "POW", "SPLIT", "SPLIT_V", "UNPACK"])
 _DRIFT_COMPOSITES = frozenset(["odml.group_norm", "odml.rms_norm", "odml.scaled_dot_product_attention"])
 
 _WITHOUT_OPENGL_SHADER = frozenset(
@@ -120,7 +121,7 @@ def _shared_options(op: Op) -> str | None:
             return "its indices are not an int32 vector"
         case ops.OneHot() if op.axis not in (-1, op.type.rank - 1):
             return "its new axis is not the last"
-        case ops.BatchMatMul() if isinstance(op.a, Const):
+        case ops.BatchMatMul() | ops.Convolution() | ops.FullyConnected() if isinstance(op.inputs[0], Const):
             return "its first operand is constant"
     return "it adds more than two tensors" if op.kind == "ADD_N" and len(op.inputs) > 2 else None
 
@@ -204,7 +205,7 @@ def _drift_types(op: Op) -> str | None:
             continue
         is_narrow = type.dtype.name in ("BOOL", "INT8", "UINT8", "INT16", "UINT16", "INT32", "UINT32")
         is_short_arithmetic = type.dtype.name == "INT16" and (type.quant or isinstance(op, ops.Binary))
-        if not is_narrow or is_short_arithmetic or op.kind in ("SPLIT", "SPLIT_V", "UNPACK"):
+        if not is_narrow or is_short_arithmetic or op.kind in _DRIFT_FLOAT_KINDS:
             return f"it has a tensor of {type.dtype}"
     return None
 
@@ -225,6 +226,8 @@ def _drift_options(op: Op) -> str | None:
             return "its amounts are int64"
         case ops.Composite() if op.composite_name not in _DRIFT_COMPOSITES:
             return "there is no kernel for this composite"
+    if op.kind == "DYNAMIC_UPDATE_SLICE" and isinstance(op.inputs[-1], Const):
+        return "its start is constant"
     is_lookup = op.kind in ("GATHER", "EMBEDDING_LOOKUP")
     return (
         "its table is stored in float16" if is_lookup and any(map(drift_faults.is_half_constant, op.inputs)) else None

@@ -7,7 +7,7 @@ import pytest
 
 from circlefuse import load, ops, optimize
 from circlefuse.errors import UsageError, VerificationError
-from circlefuse.ir import INT8, INT32, Const, Opaque, Quantization, Tensor, TensorType
+from circlefuse.ir import FLOAT32, INT8, INT32, Const, Opaque, Quantization, Tensor, TensorType
 from circlefuse.ir.build import build_graph
 from circlefuse.limits import exceeded
 from circlefuse.ops import Add, BatchMatMul, FullyConnected, Mul, SelectV2, Tanh, reshape, vector
@@ -58,6 +58,39 @@ def rolled():
     return ops.Concatenation((halves.result(1), halves.result(0)), 3)
 
 
+def numbers(*shape):
+    return cast(ops.Floor(Mul(tensor(*shape), Const(4.0))), INT32)
+
+
+def counting(size):
+    return Const(np.arange(size, dtype=np.int32)[None] - size // 2)
+
+
+def pointwise(depth, stride):
+    return ops.Conv2D(tensor(1, 4, 4, 8), randn(8, 1, 1, depth), randn(8), stride)
+
+
+def doubled(size):
+    return ops.TransposeConv(
+        vector((1, 2 * size, 2 * size, 4)), randn(4, 3, 3, 2), tensor(1, size, size, 2), None, (2, 2)
+    )
+
+
+def greatest():
+    negative = ops.Sub(Tanh(tensor(2, 7)), Const(2.0))
+    return Opaque((negative, Const(3)), "TOPK_V2").typed(TensorType((2, 3)), TensorType((2, 3), INT32)).result(0)
+
+
+def updated(block, starts):
+    return Opaque((tensor(5, 6), block, starts), "DYNAMIC_UPDATE_SLICE").typed(TensorType((5, 6)))
+
+
+def third_row():
+    return ops.Concatenation((ops.Maximum(ops.Minimum(ids(1), Const(2)), Const(2)), vector((0,))), 0)
+
+
+MARGINS = Const(np.int32([[0, 0], [0, 0], [1, 2], [0, 0]]))
+
 # Forms that ML Drift refuses, fails on or gets wrong, each with a word of the reason and the encoding that shows it.
 FAULTS = {
     "constant matrix": (lambda: Add(tensor(5, 6), randn(5, 6)), "varies along", "float32"),
@@ -81,6 +114,28 @@ FAULTS = {
     "first of equal ids": (lambda: ops.ArgMax(cast(mask(8, 1000, above=1.0), INT32), Const(1)), "first", "float32"),
     "one-hot rows": (lambda: Tanh(ops.OneHot(ids(1, 4), Const(3), Const(1.0), Const(0.0), 1)), "last", "float32"),
     "uint8 weights": (lambda: FullyConnected(tensor(1, 16), randn(8, 16), randn(8)), "uint8", "uint8"),
+    "strided shortcut": (lambda: pointwise(8, (2, 2)), "stride", "int8"),
+    "hybrid strided shortcut": (lambda: pointwise(8, (2, 2)), "stride", "dynamic"),
+    "pointwise groups": (lambda: pointwise(4, (1, 1)), "groups", "int8"),
+    "odd image doubled": (lambda: doubled(5), "SAME padding", "float32"),
+    "computed weights": (lambda: FullyConnected(tensor(1, 6), tensor(7, 6), randn(7)), "has a bias", "float32"),
+    "computed bias": (lambda: ops.Conv2D(tensor(1, 4, 4, 2), randn(4, 3, 3, 2), tensor(4)), "bias", "float32"),
+    "constant rows": (lambda: FullyConnected(randn(5, 6), tensor(7, 6)), "first operand", "float32"),
+    "gram matrix": (lambda: FullyConnected(x := tensor(5, 6), x), "both sides", "float32"),
+    "packed twice": (lambda: ops.Pack((x := tensor(1, 6), tensor(1, 6), x), 0), "twice", "float32"),
+    "fourth power": (lambda: ops.Pow(tensor(1, 30), Const(4.0)), "negative base", "float32"),
+    "power of two": (lambda: ops.Pow(Const(2.0), tensor(1, 30)), "base is constant", "float32"),
+    "positions before": (lambda: cast(ops.Less(counting(30), numbers(1, 30)), FLOAT32), "first operand", "float32"),
+    "positions less": (lambda: ops.Sub(counting(30), numbers(1, 30)), "first operand", "float32"),
+    "padded ids": (lambda: ops.Pad(numbers(1, 1, 5, 6), MARGINS), "integers", "float32"),
+    "ids padded with one": (lambda: ops.PadV2(numbers(1, 1, 5, 6), MARGINS, Const(1)), "integers", "float32"),
+    "one-hot image": (lambda: Tanh(ops.OneHot(ids(1, 2, 2), Const(9), Const(1.0), Const(0.0), -1)), "3 dim", "float32"),
+    "running count": (lambda: ops.Cumsum(numbers(1, 6), Const(1)), "int32", "float32"),
+    "running sum of rows": (lambda: ops.Cumsum(tensor(5, 6), Const(0)), "its axis", "float32"),
+    "running sum from the end": (lambda: ops.Cumsum(tensor(1, 6), Const(1), reverse=True), "ignored", "float32"),
+    "greatest of seven": (greatest, "multiple of 4", "float32"),
+    "columns assigned": (lambda: updated(tensor(5, 2), vector((0, 3))), "constant", "float32"),
+    "rows of a cache": (lambda: updated(tensor(2, 6), third_row()), "first of fewer", "float32"),
 }
 faults = pytest.mark.parametrize("name", FAULTS)
 
@@ -115,6 +170,10 @@ def test_ml_drift_has_the_fault_and_takes_the_equal_form(name):
     source = faulty(name)
     assert name == "float16 table" or not runs_whole_and_right(source)  # it refuses only that one's DEQUANTIZE
     assert runs_whole_and_right(optimize(source, target=GPU, requantize=True, verify=False).model)
+
+
+def test_an_even_image_is_doubled_as_it_is():
+    assert all(map(GPU.supports, model_of(doubled(4)).ops()))
 
 
 @needs_gpu

@@ -2,6 +2,7 @@
 
 from circlefuse.rewrite import Rule
 from circlefuse.rules.expansions import (
+    blocks,
     control_flow,
     functions,
     gathers,
@@ -10,8 +11,11 @@ from circlefuse.rules.expansions import (
     masks,
     operands,
     pads,
+    pairs,
+    scans,
     slices,
     unsigned,
+    updates,
     weights,
 )
 from circlefuse.rules.lowering import splits
@@ -26,6 +30,9 @@ RETYPINGS: tuple[Rule, ...] = (
     unsigned.compute_in_int8,
 )
 """The same op in other element types."""
+
+PAIRS: tuple[Rule, ...] = (pairs.average_padding_in, pairs.pool_padding_apart, pairs.join_padding)
+"""For ops that a target has, and gets wrong one after the other."""
 
 # Of an op's expansions the first that ends in supported ops stays, so the cheapest comes first.
 EXPANSIONS: tuple[Rule, ...] = (
@@ -44,16 +51,23 @@ EXPANSIONS: tuple[Rule, ...] = (
     linear.swap_matmul_operands,
     linear.transpose_matmul_operands,
     linear.unfuse_activation,
+    linear.detach_bias,
+    linear.subsample_before_conv,
+    linear.crop_after_transpose_conv,
     operands.copy_repeated_operand,
+    operands.mirror_comparison,
     operands.scalars_to_vectors,
     operands.spread_slopes,
     operands.narrow_slice_bounds,
     operands.give_reshape_its_shape,
+    scans.cumsum_along_width,
+    scans.fill_top_k_rows,
     # Data movement.
     slices.expand_to_slice,
     slices.stride_to_reshape,
     slices.slice_to_strided_slice,
     slices.slice_to_gather,
+    slices.moving_slice_to_gather,
     slices.unpack_to_split,
     splits.split_to_slices,
     gathers.flatten_gather_indices,
@@ -69,6 +83,10 @@ EXPANSIONS: tuple[Rule, ...] = (
     pads.mirror_pad_to_gather,
     pads.reverse_to_slice,
     pads.resize_to_gather,
+    blocks.expand_space_to_batch,
+    blocks.expand_batch_to_space,
+    updates.update_to_concatenation,
+    updates.raise_update_rank,
     # Masks.
     masks.select_to_select_v2,
     masks.one_hot_to_select,
@@ -81,6 +99,7 @@ EXPANSIONS: tuple[Rule, ...] = (
     linear.split_groups,
     linear.repeat_depthwise_channels,
     linear.dense_to_conv,
+    linear.dense_to_matmul,
     linear.expand_matmul_to_dense,
     functions.leaky_relu_to_prelu,
     functions.rectifier_to_maximum,
@@ -93,7 +112,9 @@ EXPANSIONS: tuple[Rule, ...] = (
     functions.expand_log_softmax,
     functions.expand_l2_normalization,
     functions.expand_arithmetic,
+    functions.expand_power,
     functions.expand_add_n,
+    scans.expand_cumsum,
     functions.arg_min_to_arg_max,
     masks.expand_arg_extreme,
     *RETYPINGS,
@@ -104,4 +125,5 @@ EXPANSIONS: tuple[Rule, ...] = (
     linear.fold_batch_into_rows,
     linear.tile_matmul_batches,
     operands.widen_constants,
+    pads.expand_pad,
 )

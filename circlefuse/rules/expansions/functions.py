@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from circlefuse import ops
-from circlefuse.ir import DYNAMIC, FLOAT32, Const, Decline, Opaque, Value, constant, require
+from circlefuse.ir import DYNAMIC, FLOAT32, INT32, Const, Decline, Opaque, Value, constant, require
 from circlefuse.ops import Activation, Add, Div, Logistic, Maximum, Minimum, Mul, Relu, Sub
 from circlefuse.ops.normalization import LEAST_NORM
 from circlefuse.rewrite import Match, rule
@@ -123,9 +123,9 @@ def expand_l2_normalization(op: ops.L2Normalization, m: Match) -> Value:
     return _in_float(lambda x: Div(x, Maximum(ops.Sqrt(_along_last_axis(ops.Sum, Mul(x, x))), Const(LEAST_NORM))), op)
 
 
-@rule(when=lambda op, _: op.type.dtype is FLOAT32)
+@rule(when=lambda op, _: op.type.dtype is FLOAT32 or (op.type.dtype is INT32 and isinstance(op, Sub)))
 def expand_arithmetic(op: ops.Unary | Sub | ops.SquaredDifference, m: Match) -> Value:
-    """−x, |x|, x², 1/√x, a − b, (a − b)², elu(x) or a clamp  ⇒  other float arithmetic"""
+    """−x, |x|, x², 1/√x, a − b, (a − b)², elu(x) or a clamp  ⇒  other arithmetic"""
     m.exact = not isinstance(op, ops.Rsqrt | ops.Elu)
     match op:
         case ops.Neg():
@@ -149,6 +149,27 @@ def expand_arithmetic(op: ops.Unary | Sub | ops.SquaredDifference, m: Match) -> 
         case ops.SquaredDifference():
             return ops.Square(Sub(op.a, op.b))
     raise Decline
+
+
+@rule
+def expand_power(op: ops.Pow, m: Match) -> Value:
+    """xⁿ, for a whole n  ⇒  x·x·…, by repeated squaring
+
+    Also cˣ ⇒ exp(x·ln c), for a positive c.
+    """
+    require(op.type.dtype in (FLOAT32, INT32) and not op.type.quant)
+    m.exact = op.type.dtype is INT32
+    if isinstance(op.a, Const):
+        require(op.type.dtype is FLOAT32 and np.all((op.a.values > 0) & (op.a.values != 1) & (op.a.values < np.inf)))
+        return ops.Exp(Mul(op.b, Const(np.log(op.a.values))))
+    exponents = np.unique(constant(op.b).values)
+    require(exponents.size == 1 and op.a.type.shape == op.type.shape and float(exponents[0]).is_integer())
+    exponent = int(exponents[0])
+    require(exponent > 0 or (exponent < 0 and op.type.dtype is FLOAT32))
+    result = x = op.a if exponent > 0 else Div(Const(1.0), op.a)
+    for bit in f"{abs(exponent):b}"[1:]:
+        result = Mul(Mul(result, result), x) if bit == "1" else Mul(result, result)
+    return result
 
 
 @rule(when=lambda op, _: op.kind == "ADD_N")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from circlefuse import ops
-from circlefuse.ir import DYNAMIC, Const, Value, constant, require
+from circlefuse.ir import DYNAMIC, FLOAT32, Const, Decline, Value, constant, require
 from circlefuse.ops.axes import product, with_dim
 from circlefuse.ops.transposed import as_convolution
 from circlefuse.rewrite import Match, rule
@@ -13,6 +13,7 @@ from circlefuse.rules.common.permutations import matrix_transpose, transposed
 from circlefuse.rules.common.reshaping import in_shape, tiled
 from circlefuse.rules.common.weights import sums_exactly
 from circlefuse.rules.layout.matmul import as_dense
+from circlefuse.rules.lowering.subsampling import subsampled
 from circlefuse.rules.rank.merging import with_batch_as_rows
 
 _MOST_GROUPS = 64
@@ -36,6 +37,37 @@ def flatten_bias(op: ops.Linear, m: Match) -> Value:
     """
     require(op.bias and (op.bias.type.rank != 1 or (op.bias.type.quant and op.bias.type.quant.axis)))
     return op.with_parameters(op.weights, constant(op.bias).rearranged(np.ravel))
+
+
+@rule
+def detach_bias(op: ops.Linear, m: Match) -> Value:
+    """W∗x + b, with W or b computed  ⇒  add(W∗x, b)"""
+    if op.bias is None or op.type.dtype is not FLOAT32:
+        raise Decline
+    is_dense = isinstance(op, ops.FullyConnected)  # a convolution would get a constant bias again
+    require(not isinstance(op.bias, Const) or (is_dense and not isinstance(op.weights, Const)))
+    return ops.Add(op.with_parameters(op.weights, None), op.bias)
+
+
+@rule
+def subsample_before_conv(conv: ops.Conv2D, m: Match) -> Value:
+    """W∗x, 1×1 with a stride  ⇒  W∗x[::s, ::s]"""
+    require(conv.kernel == (1, 1) != conv.stride)
+    m.exact = sums_exactly(conv)
+    return replace(conv, x=subsampled(conv.x, conv.stride), stride=(1, 1))
+
+
+@rule(exact=True)
+def crop_after_transpose_conv(op: ops.TransposeConv, m: Match) -> Value:
+    """transpose_conv_same(x)  ⇒  slice(transpose_conv_valid(x))"""
+    require(op.padding is ops.Padding.SAME and op.x.type.is_static and op.type.is_static)
+    begin, shape = [0, 0, 0, 0], list(op.type.shape)
+    for axis, window in enumerate(op.windows, 1):
+        begin[axis] = window.pads[0]
+        shape[axis] = max(window.size, (op.x.type.shape[axis] - 1) * window.stride + window.kernel)
+    whole = replace(op, output_shape=ops.vector(tuple(shape)), padding=ops.Padding.VALID)
+    whole = whole.typed(op.type.with_shape(tuple(shape)))
+    return whole if whole.type == op.type else ops.Slice(whole, ops.vector(tuple(begin)), ops.vector(op.type.shape))
 
 
 @rule(exact=True)
@@ -112,6 +144,14 @@ def dense_to_conv(f: ops.FullyConnected, m: Match) -> Value:
     (units, depth), rows = constant(f.weights).type.shape, product(f.type.shape[:-1])
     conv = ops.Conv2D(in_shape(f.x, (1, 1, rows, depth)), in_shape(f.weights, (units, 1, 1, depth)), f.bias)
     return in_shape(conv.typed(f.type.with_shape((1, 1, rows, units))), f.type.shape)
+
+
+@rule
+def dense_to_matmul(f: ops.FullyConnected, m: Match) -> Value:
+    """dense(x, W), with W computed  ⇒  x·Wᵀ"""
+    require(f.bias is None and f.type.dtype is FLOAT32 and not isinstance(f.weights, Const))
+    rows = in_shape(f.x, (product(f.type.shape[:-1]), f.weights.type.shape[1]))
+    return in_shape(ops.BatchMatMul(rows, _matrix_transposed(f.weights)), f.type.shape)
 
 
 @rule

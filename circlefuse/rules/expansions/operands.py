@@ -26,6 +26,12 @@ from circlefuse.rules.common.readers import substituted
 from circlefuse.rules.common.reshaping import PORTABLE_RANK, in_shape, tiled
 
 _Broadcasting = ops.Binary | ops.SelectV2
+_MIRRORED: dict[type[Op], type[ops.Comparison]] = {
+    ops.Less: ops.Greater,
+    ops.LessEqual: ops.GreaterEqual,
+    ops.Greater: ops.Less,
+    ops.GreaterEqual: ops.LessEqual,
+}
 
 
 @rule(exact=True)
@@ -41,6 +47,13 @@ def copy_repeated_operand(op: ops.Binary | ops.BatchMatMul, m: Match) -> Value:
     """f(x, x)  ⇒  f(x, a copy of x)"""
     require(op.a is op.b and not isinstance(op.a, Const))
     return replace(op, b=ops.reshape(op.a, op.a.type.shape))
+
+
+@rule(exact=True)
+def mirror_comparison(op: ops.Less | ops.LessEqual | ops.Greater | ops.GreaterEqual, m: Match) -> Value:
+    """c < x, with c constant  ⇒  x > c"""
+    require(isinstance(op.a, Const) and not isinstance(op.b, Const))
+    return _MIRRORED[type(op)](op.b, op.a)
 
 
 @rule(exact=True)

@@ -1,4 +1,4 @@
-"""Mirrored pads, reversals and nearest-neighbour resizes, which all only pick elements."""
+"""Pads, reversals and nearest-neighbour resizes, which all only pick or add elements."""
 
 import numpy as np
 
@@ -6,9 +6,16 @@ from circlefuse import ops
 from circlefuse.ir import DYNAMIC, Const, Opaque, Value, integers, require
 from circlefuse.ops.axes import normalized, with_dim
 from circlefuse.rewrite import Match, rule
+from circlefuse.rules.lowering.padding import as_concatenation
 
 _WIDEST_SLICED = 8
 _ROUNDED_POSITIONS = "kernels round the positions of its pixels in their own ways"
+
+
+@rule(exact=True)
+def expand_pad(pad: ops.Pad | ops.PadV2, m: Match) -> Value:
+    """pad(x)  ⇒  concat(0, x, 0), along each padded axis"""
+    return as_concatenation(pad)
 
 
 @rule(exact=True)

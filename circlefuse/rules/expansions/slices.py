@@ -3,11 +3,12 @@
 import math
 
 from circlefuse import ops
-from circlefuse.ir import DYNAMIC, Const, Value, require
+from circlefuse.ir import DYNAMIC, INT32, Const, Value, integers, require
 from circlefuse.ops.axes import with_dim
 from circlefuse.rewrite import Match, Replacement, rule
 from circlefuse.rules.common.reshaping import in_shape
 from circlefuse.rules.common.selections import selection, whole_spans
+from circlefuse.rules.expansions.operands import cast
 
 
 @rule(exact=True)
@@ -57,6 +58,19 @@ def slice_to_gather(op: ops.Slice | ops.StridedSlice, m: Match) -> Value:
     for axis in picked.cut_axes:
         result = ops.Gather(result, ops.vector(tuple(picked.spans[axis])), axis)
     return in_shape(result, picked.shape)
+
+
+@rule(exact=True)
+def moving_slice_to_gather(op: ops.Slice, m: Match) -> Value:
+    """slice(x, a, n), with a computed  ⇒  gather(x, a + [0, 1, …, n − 1]), along each axis that is cut"""
+    sizes, result = integers(op.size), op.x
+    require(not isinstance(op.begin, Const) and op.x.type.is_static and min(sizes, default=0) > 0)
+    for axis, (size, full) in enumerate(zip(sizes, op.x.type.shape, strict=True)):
+        if size != full:
+            start = ops.Slice(cast(op.begin, INT32), ops.vector((axis,)), ops.vector((1,)))
+            indices = ops.Add(in_shape(start, (1, 1)), ops.vector(tuple(range(size))).reshaped((1, size)))
+            result = ops.Gather(result, in_shape(indices, (size,)), axis)
+    return result
 
 
 @rule(exact=True)

@@ -49,8 +49,13 @@ def pad_max_pool_with_zeros(pool: MaxPool2D, m: Match) -> Value:
 @rule(exact=True, tags=Tag.TRADE_OFF)
 def pad_to_concatenation(pad: PadV2, m: Match) -> Value:
     """padv2(x, c)  ⇒  concat(c, x, c), along each padded axis"""
+    require(pad.type.is_real)
+    return as_concatenation(pad)
+
+
+def as_concatenation(pad: Padded) -> Value:
     fill, result = _fill(pad), pad.x
-    require(pad.x.type.is_static and pad.type.is_real and 0 < pad.type.size - pad.x.type.size <= _MOST_FILLED)
+    require(pad.x.type.is_static and 0 < pad.type.size - pad.x.type.size <= _MOST_FILLED)
     for axis, amounts in enumerate(pad.amounts):
         before, after = ([_block(fill, with_dim(result.type.shape, axis, n))] if n else [] for n in amounts)
         if before or after:
@@ -63,7 +68,10 @@ def _amounts(pad: Padded) -> Const:
     return paddings(pad.amounts)
 
 
-def _fill(pad: PadV2) -> Const:
+def _fill(pad: Padded) -> Const:
+    if not isinstance(pad, PadV2):
+        quant = pad.type.quant
+        return Const.from_raw(np.array(quant.zero_point if quant else 0, pad.type.dtype.numpy), quant)
     fill = constant(pad.fill)
     require(fill.type.size == 1 and fill.type.quant == pad.type.quant)
     return fill

@@ -158,8 +158,14 @@ def _in_two_steps(op: Op) -> Op:
             first[last], rest[last] = rest[last].copy(), first[last].copy()
             x = _lowered(op.with_inputs([op.x, Const(first), *op.inputs[2:]]))
             return op.with_inputs([x, Const(rest), *op.inputs[2:]])
+        case ops.Reduction() if len(op.axes) > 1 and not (op.is_exact or op.type.dtype is FLOAT32):
+            # A partial result would be rounded, so the reduced axes come together instead.
+            kept = tuple(axis for axis in range(op.x.type.rank) if axis not in op.axes)
+            require(kept != tuple(range(len(kept))))
+            x = _lowered(ops.Transpose(op.x, ops.vector((*kept, *op.axes))))
+            joint = replace(op, x=x, axis=like(op.axis, tuple(range(len(kept), x.type.rank))))
+            return joint.typed(op.type.with_shape(joint.type.shape))
         case ops.Reduction() if len(op.axes) > 1:
-            require(op.is_exact or op.type.dtype is FLOAT32)  # else the first step would round
             x = _lowered(replace(op, axis=like(op.axis, op.axes[-1:]), keep_dims=True))
             others = replace(op, x=x, axis=like(op.axis, op.axes[:-1]))
             return others.typed(op.type.with_shape(others.type.shape))

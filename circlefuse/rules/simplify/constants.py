@@ -36,6 +36,10 @@ _TOO_LARGE = "the result would make the file larger"
 # Kernels break a tie in different ways, and some multiply by the scale's rounded inverse.
 _NEAR_TIE = 2.0**-22
 _COPYING = (ops.Concatenation, ops.Pack, ops.Fill, ops.Select, ops.SelectV2)
+_REAL_VALUED = (
+    ops.Linear, ops.BatchMatMul, ops.Arithmetic, ops.SquaredDifference, ops.Unary, ops.Softmax, ops.Mean, ops.Sum,
+    ops.Pool, ops.Resize,
+)  # fmt: skip
 
 
 def _reads_only_constants(op: Op, _: Graph) -> bool:
@@ -151,7 +155,7 @@ def _folded(op: Op, m: Match) -> Sequence[Const]:
     if isinstance(op, ops.Dequantize):
         require(data[0].type.quant)
         return [data[0].decoded()]
-    if op.type.quant is not None and isinstance(op, ops.Linear | ops.Arithmetic | ops.Pool):
+    if op.type.quant is not None and isinstance(op, _REAL_VALUED):
         return [_quantized(op, _in_real_numbers(op, data, m), m)]
     if op.type.quant is not None and isinstance(op, _COPYING):
         copied = [const for const in data if const.type.dtype is not BOOL]

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from circlefuse.analysis.padding import differs_from_own_padding
 from circlefuse.ir import Const, Op, Tensor, require
-from circlefuse.ops import Add, Concatenation, Linear, Mul, Pack, Split, SplitV, Unpack
+from circlefuse.ops import Add, Concatenation, Linear, Mul, Pack, Pad, PadV2, Split, SplitV, Unpack
 from circlefuse.rewrite import Patch
 from circlefuse.rewrite.gates import Gate
 from circlefuse.targets.gates.patched import PatchedGraph
@@ -40,7 +41,26 @@ class RejoinedSplitGate(Gate):
         require(is_no_worse, f"{NOT_PORTABLE}: {DRIFT.name} would take the joined parts of a split for the whole")
 
 
-DRIFT_GATES = LostOutputGate, RejoinedSplitGate
+class FoldedPadGate(Gate):
+    """ML Drift folds a pad into the op that reads it, even where that op pads with something else."""
+
+    def check(self, patch: Patch) -> None:
+        if patch.only_reweights:
+            return
+        graph = self.model.graphs[patch.subgraph]
+        if folded := _folded_pads(patch.entering, PatchedGraph(graph, patch)):
+            is_no_worse = folded <= _folded_pads(patch.leaving, PatchedGraph(graph))
+            require(is_no_worse, f"{NOT_PORTABLE}: {DRIFT.name} would fold a pad into an op that pads otherwise")
+
+
+DRIFT_GATES = LostOutputGate, RejoinedSplitGate, FoldedPadGate
+
+
+def _folded_pads(ops: Sequence[Op], graph: PatchedGraph) -> int:
+    """How many pads, among these ops and those before them, their only reader would get wrong."""
+    pads = {pad for op in ops for pad in (op, *map(graph.producer, op.input_tensors)) if isinstance(pad, Pad | PadV2)}
+    readers = ((pad, graph.users(pad.outputs[0])) for pad in pads)
+    return sum(len(users) == 1 and differs_from_own_padding(pad, users[0], graph.producer) for pad, users in readers)
 
 
 def _rejoins(ops: Sequence[Op], graph: PatchedGraph) -> int:

@@ -20,6 +20,7 @@ from circlefuse.ops import (
     Maximum,
     Mul,
     Neg,
+    Pow,
     Prelu,
     Relu,
     Relu0To1,
@@ -136,3 +137,16 @@ def test_arg_min():
 @pytest.mark.parametrize(("kind", "dtype"), [(ArgMax, BOOL), (ArgMax, INT32), (ArgMin, INT32)])
 def test_the_first_of_equal_integers_is_found_without_the_op(kind, dtype):
     expands(kind(tensor(4, 30, 3, dtype=dtype), Const(-2)))
+
+
+@pytest.mark.parametrize("exponent", [4.0, 5.0, 6.0, -1.0, -2.0])
+def test_a_whole_power_is_multiplied_out(exponent):
+    result = expands(Pow(tensor(5), Const(exponent)))
+    x = np.float32([-3, -0.5, 1e-3, 1e6, np.nan])
+    assert np.allclose(run(result, x), x**exponent, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("base", "exponent"), [(None, 1.5), (None, 0.0), (-2.0, None), (1.0, None)])
+def test_other_powers_stay(base, exponent):
+    y = Pow(*(tensor(5) if value is None else Const(value) for value in (base, exponent)))
+    declines(functions.expand_power, y, target=lacking(y))

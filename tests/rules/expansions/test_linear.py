@@ -151,3 +151,12 @@ def test_a_constant_goes_to_the_right(adj_y, leaving):
 
 def test_a_product_with_a_constant_becomes_a_dense_layer():
     expands(BatchMatMul(tensor(2, 3, 4), randn(4, 5)), [FullyConnected])
+
+
+@pytest.mark.parametrize("encoding", ["float32", "int8"])
+@pytest.mark.parametrize(("size", "kernel", "stride"), [(10, 3, 2), (9, 4, 2), (15, 2, 3), (20, 3, 4)])
+def test_a_transposed_convolution_is_cropped_by_a_slice(size, kernel, stride, encoding):
+    shape, weights = vector((1, size, size, 4)), randn(4, kernel, kernel, 2)
+    y = TransposeConv(shape, weights, tensor(1, 5, 5, 2), randn(4), (stride, stride))
+    only_valid = GENERIC.refusing(lambda op: "it pads" if getattr(op, "padding", None) is Padding.SAME else None)
+    assert next(iter(applies(EXPAND, y, target=only_valid, encoding=encoding).compute_ops())).kind == y.kind

@@ -271,7 +271,8 @@ def test_verification_catches_wrong_pads():
     def reordered(concatenation):
         return replace(concatenation, parts=concatenation.parts[::-1])
 
-    catches(ignores_the_sign, pooled(Add(image(), Const(-3.0))), **XNNPACK)
+    ungated = replace(TARGETS["xnnpack"], gates=())  # or the pair would not get as far as verification
+    catches(ignores_the_sign, pooled(Add(image(), Const(-3.0))), target=ungated)
     catches(ignores_the_fill, filled(image(), 1.0), **XNNPACK)
     catches(spoiled(narrow_paddings, flipped), wide_pad(), **XNNPACK)
     catches(spoiled(pad_to_concatenation, reordered), filled(image(), 1.0, [[0, 0], [2, 0], [0, 0], [0, 0]]), **XNNPACK)

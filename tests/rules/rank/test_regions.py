@@ -101,7 +101,13 @@ def test_a_quantized_mean_may_round_otherwise():
 
 def test_integers_are_not_averaged_in_two_steps():
     mean = ops.Mean(high(2, 3, 2, 3, 2, dtype=INT32), vector((1, 3)))
-    declines(lower_rank, flat(mean), because="no faster", target=RANK_4)
+    assert count(lowered(mean), ops.Mean) == 1
+
+
+@pytest.mark.parametrize("keep_dims", [False, True])
+def test_nor_are_quantized_numbers(keep_dims):
+    mean = ops.Mean(high(3, 4, 3, 4, 2, 2), vector((1, 3)), keep_dims)
+    assert count(lowered(mean, encoding="int8", requantize=True), ops.Mean) == 1
 
 
 @pytest.mark.parametrize(("name", "transposes"), [("window partition", 1), ("qkv", 2)])

@@ -162,3 +162,13 @@ def test_a_selection_of_quantized_constants_folds():
     a, b = (Const.quantized(randn(4).values, Quantization.of(0.05), INT8) for _ in range(2))
     y = ops.Dequantize(ops.SelectV2(Const(np.arange(4) < 2), a, b))
     applies(SIMPLIFY, ops.Add(tensor(4), y), leaving=[ops.Add])
+
+
+@pytest.mark.parametrize("function", [ops.Logistic, ops.Softmax, lambda x: ops.BatchMatMul(x, x)])
+def test_a_quantized_function_of_constants_folds_with_requantize(function):
+    table = Const.quantized(randn(4, 4).values / 4, Quantization.of(0.01), INT8)
+    y = ops.Mul(
+        tensor(4, 4), ops.Dequantize(function(table).typed(TensorType((4, 4), INT8, Quantization.of(1 / 256, -128))))
+    )
+    applies(SIMPLIFY, y, leaving=[ops.Mul], requantize=True)
+    declines(SIMPLIFY, y, because="quantized values would change")

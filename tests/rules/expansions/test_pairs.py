@@ -1,0 +1,88 @@
+"""Pads that a GPU would fold into their readers."""
+
+import numpy as np
+import pytest
+
+from circlefuse import ops, optimize
+from circlefuse.ir import Const
+from circlefuse.ops import Add, AveragePool2D, Concatenation, Conv2D, MaxPool2D, Pad, Padding, PadV2
+from circlefuse.rewrite import Legalize
+from circlefuse.rules.expansions import PAIRS
+from circlefuse.rules.simplify.identities import remove_neutral_operand
+from circlefuse.testing import applies, declines, model_of, randn, tensor
+from tests.targets.test_gpu import runs_whole_and_right
+from tests.targets.test_portability import needs_gpu
+
+PART = Legalize("pairs", PAIRS, unwanted=lambda _: True)
+CHANNELS = ((0, 0), (0, 0), (0, 0), (0, 4))
+
+
+def padded(fill=None, x=None, amounts=((0, 0), (1, 2), (2, 0), (0, 0))):
+    operands = x or tensor(1, 6, 6, 4), Const(np.int32(amounts))
+    return Pad(*operands) if fill is None else PadV2(*operands, Const(fill))
+
+
+def rectified():
+    return ops.Relu(tensor(1, 6, 6, 4))
+
+
+def conv(x):
+    return Conv2D(x, randn(4, 3, 3, 4), randn(4), padding=Padding.VALID)
+
+
+JOINS = [Concatenation, Concatenation]
+MASKED = [PadV2, MaxPool2D, ops.Maximum]
+WRONG = {
+    "average of zeros": (lambda: AveragePool2D(padded(), (3, 3), (2, 2)), [Pad, ops.DepthwiseConv2D]),
+    "average of a fill": (lambda: AveragePool2D(padded(0.5), (3, 3)), [*JOINS, AveragePool2D]),
+    "maximum of zeros": (lambda: MaxPool2D(padded(), (3, 3)), MASKED),
+    "maximum of a fill": (lambda: MaxPool2D(padded(0.5), (3, 3), (2, 2), Padding.SAME), MASKED),
+    "window of padding": (lambda: MaxPool2D(padded(x=rectified()), (2, 2), (2, 2)), [ops.Relu, *MASKED]),
+    "convolution of a fill": (lambda: conv(padded(2.0)), [*JOINS, Conv2D]),
+    "sum of a fill": (lambda: Add(padded(2.0, amounts=CHANNELS), tensor(1, 6, 6, 8)), [Concatenation, Add]),
+}
+RIGHT = {
+    "convolution of zeros": lambda: conv(padded()),
+    "sum of zeros": lambda: Add(padded(amounts=CHANNELS), tensor(1, 6, 6, 8)),
+    "maximum of a rectified image": lambda: MaxPool2D(padded(x=rectified()), (3, 3)),
+    "maximum of −∞": lambda: MaxPool2D(padded(-np.inf), (3, 3)),
+    "two readers": lambda: Add(AveragePool2D(x := padded(), (3, 3)), MaxPool2D(x, (3, 3))),
+}
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_a_pad_is_kept_from_a_reader_that_pads_otherwise(name):
+    build, leaving = WRONG[name]
+    applies(PART, build(), leaving=leaving)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", WRONG)
+def test_ml_drift_folds_the_pair_and_not_its_equal_form(name):
+    source = model_of(WRONG[name][0]())
+    assert not runs_whole_and_right(source)
+    assert runs_whole_and_right(optimize(source, target="gpu", verify=False).model)
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_pad_that_folds_rightly_stays(name):
+    declines(PART, RIGHT[name]())
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", RIGHT)
+def test_ml_drift_is_right_on_those(name):
+    assert runs_whole_and_right(model_of(RIGHT[name]()))
+
+
+def test_a_quantized_pad_stays():
+    declines(PART, AveragePool2D(padded(), (3, 3)), encoding="int8")
+
+
+@pytest.mark.parametrize("target", ["portable", "xnnpack"])
+def test_no_rewrite_brings_such_a_pair_together(target):
+    def apart(x):
+        return MaxPool2D(ops.Mul(x, Const(1.0)), (3, 3))
+
+    declines(remove_neutral_operand, apart(padded()), because="pads otherwise", target=target)
+    applies(remove_neutral_operand, apart(padded(x=rectified())), target=target)
