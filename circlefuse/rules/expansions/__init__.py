@@ -99,7 +99,7 @@ EXPANSIONS: tuple[Rule, ...] = (
     linear.split_groups,
     linear.repeat_depthwise_channels,
     linear.dense_to_conv,
-    linear.dense_to_matmul,
+    linear.computed_dense_to_matmul,
     linear.expand_matmul_to_dense,
     functions.leaky_relu_to_prelu,
     functions.rectifier_to_maximum,

@@ -147,7 +147,7 @@ def dense_to_conv(f: ops.FullyConnected, m: Match) -> Value:
 
 
 @rule
-def dense_to_matmul(f: ops.FullyConnected, m: Match) -> Value:
+def computed_dense_to_matmul(f: ops.FullyConnected, m: Match) -> Value:
     """dense(x, W), with W computed  ⇒  x·Wᵀ"""
     require(f.bias is None and f.type.dtype is FLOAT32 and not isinstance(f.weights, Const))
     rows = in_shape(f.x, (product(f.type.shape[:-1]), f.weights.type.shape[1]))
