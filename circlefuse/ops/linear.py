@@ -28,6 +28,8 @@ from circlefuse.ops.activation import Activation, Fusable
 from circlefuse.ops.elementwise import real
 from circlefuse.ops.window import Padding, Pair, Window, Windowed
 
+_SCALE_TOLERANCE = 1e-3
+
 
 class Linear(Fusable):
     """Output channels are the result's last axis, and axis `out_axis` of the weights."""
@@ -50,6 +52,15 @@ class Linear(Fusable):
     @property
     def multiply_accumulates(self) -> int:
         return self.type.size * self.weights.type.size // max(self.out_channels, 1)
+
+    @property
+    def has_stale_bias_scale(self) -> bool:
+        """Integer kernels take a bias to be in the scale of the products, and so files get away with another."""
+        x, weights, bias = (value and value.type.quant for value in (self.x, self.weights, self.bias))
+        if not (x and weights and bias) or len({1, len(weights.scales), len(bias.scales)}) > 2:
+            return False
+        products = np.multiply(weights.scales, x.scale)
+        return bool((np.abs(products - bias.scales) > _SCALE_TOLERANCE * products).any())
 
     def with_parameters(self, weights: Value, bias: Value | None) -> Self:
         return replace(self, weights=weights, bias=bias)

@@ -94,6 +94,8 @@ def _wrong_encodings(op: Op) -> str | None:
             return "it has integer weights, and merges several axes of its input into rows"
         case ops.Conv2D() if _runs_as_dense(op) and (op.stride != (1, 1) or op.groups > 1):
             return "it is 1×1 with integer weights, and so its stride and its groups are ignored"
+        case ops.Linear() if op.has_stale_bias_scale and isinstance(op.bias, Const) and op.bias.raw.any():
+            return "it reads the scale of its bias, which the CPU ignores and which is not that of the products"
         case ops.Linear() if op.is_hybrid and op.weights.type.dtype is UINT8:
             return "it is hybrid, with uint8 weights"
         case ops.Select() | ops.SelectV2() | ops.Pack() if any(map(is_half_constant, op.inputs)):

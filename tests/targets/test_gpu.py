@@ -205,6 +205,26 @@ def test_a_bias_that_is_quantized_along_its_filters_axis_is_mended():
     assert np.array_equal(mended.bias.raw, old.raw)
 
 
+def with_stale_bias_scale():
+    [conv] = model_of(ops.Conv2D(tensor(1, 4, 4, 3), randn(4, 3, 3, 3), Const([3.0, -3, 2, 4])), "int8").compute_ops()
+    stale = Const.from_raw(conv.bias.raw, Quantization.of(np.multiply(conv.bias.type.quant.scales, 0.3)))
+    return model_of(conv.with_inputs([Tensor(conv.x.type, "x"), conv.weights, stale]).typed(conv.type))
+
+
+def test_a_stale_bias_scale_is_corrected():
+    source = with_stale_bias_scale()
+    [old], [new] = source.compute_ops(), applies(PIPELINE, source, target=GPU).compute_ops()
+    assert "scale of its bias" in GPU.why_unsupported(old)
+    assert np.array_equal(new.bias.raw, old.bias.raw)
+
+
+@needs_gpu
+def test_ml_drift_reads_the_scale_of_a_bias():
+    source = with_stale_bias_scale()
+    assert not runs_whole_and_right(source)
+    assert runs_whole_and_right(optimize(source, target=GPU, verify=False).model)
+
+
 def test_mediapipes_pools_with_indices_need_no_cure():
     pool = Opaque((tensor(1, 4, 4, 4),), "CUSTOM:MaxPoolingWithArgmax2D", True).typed(*[TensorType((1, 2, 2, 4))] * 2)
     unpool = Opaque((pool.result(0), pool.result(1)), "CUSTOM:MaxUnpooling2D", True).typed(TensorType((1, 4, 4, 4)))

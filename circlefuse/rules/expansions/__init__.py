@@ -47,6 +47,7 @@ EXPANSIONS: tuple[Rule, ...] = (
     # The same op in a plainer form.
     linear.add_bias,
     linear.flatten_bias,
+    linear.correct_bias_scale,
     linear.flatten_before_dense,
     linear.swap_matmul_operands,
     linear.transpose_matmul_operands,

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from circlefuse import ops
-from circlefuse.ir import DYNAMIC, FLOAT32, Const, Decline, Value, constant, require
+from circlefuse.ir import DYNAMIC, FLOAT32, Const, Decline, Quantization, Value, constant, require
 from circlefuse.ops.axes import product, with_dim
 from circlefuse.ops.transposed import as_convolution
 from circlefuse.rewrite import Match, rule
@@ -37,6 +37,19 @@ def flatten_bias(op: ops.Linear, m: Match) -> Value:
     """
     require(op.bias and (op.bias.type.rank != 1 or (op.bias.type.quant and op.bias.type.quant.axis)))
     return op.with_parameters(op.weights, constant(op.bias).rearranged(np.ravel))
+
+
+@rule(exact=True)
+def correct_bias_scale(op: ops.Linear, m: Match) -> Value:
+    """W∗x + b, in integers  ⇒  the same, with b's scale that of W times that of x
+
+    No integer changes. Older converters left a stale scale, which only a GPU reads.
+    """
+    x, weights = op.x.type.quant, op.weights.type.quant
+    if not (x and weights and op.has_stale_bias_scale):
+        raise Decline
+    quant = Quantization.of(np.multiply(weights.scales, x.scale))
+    return op.with_parameters(op.weights, Const.from_raw(constant(op.bias).raw, quant))
 
 
 @rule
