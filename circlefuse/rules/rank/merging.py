@@ -12,9 +12,10 @@ from itertools import pairwise
 import numpy as np
 
 from circlefuse import ops
-from circlefuse.ir import DYNAMIC, FLOAT32, AxisMove, Const, Decline, Op, Shape, Tensor, Use, Value, require
+from circlefuse.ir import DYNAMIC, FLOAT32, AxisMove, Const, Decline, Op, Shape, Tensor, Use, Value, constant, require
 from circlefuse.ops.axes import at_rank, product, with_dim
 from circlefuse.ops.movement import like
+from circlefuse.rules.common.padding import padded
 from circlefuse.rules.common.reshaping import PORTABLE_RANK, has_known_shape, in_shape, tiled
 from circlefuse.rules.common.selections import Selection, Slicing, selection, whole_spans
 from circlefuse.rules.rank.transposition import Transposition
@@ -85,6 +86,8 @@ def _in_any_shape(op: Op) -> list[Value]:
             return [replace(op, x=_reshaped(op.x, (op.type.shape[0], op.weights.type.shape[1]))).typed(op.type)]
         case ops.BatchMatMul():
             return _merged(with_batch_as_rows(op))
+        case ops.Conv3D():
+            return [_by_frames(op)]
     return _merged(op)
 
 
@@ -190,6 +193,21 @@ def _transposed(op: ops.Transpose) -> Value:
 def _broadcast(x: Value, shape: Shape) -> Value:
     copies = tiled(_reshaped(x, at_rank(x.type.shape, len(shape))), shape)
     return _lowered(copies) if isinstance(copies, ops.Tile) and x.type.size < product(shape) else copies
+
+
+def _by_frames(conv: ops.Conv3D) -> Value:
+    """The frames under the filter lie side by side in the channels, and each place in depth is one of the batch."""
+    weights, (along, *_) = constant(conv.weights), conv.windows
+    batch, _, height, width, channels = conv.x.type.shape
+    require(conv.x.type.is_static and conv.type.dtype is FLOAT32 and channels == weights.type.shape[3])
+    x = padded(_reshaped(conv.x, (batch, along.size, height * width, channels)), [(0, 0), along.pads, (0, 0), (0, 0)])
+    whole = Selection(x, whole_spans(x), with_dim(x.type.shape, 1, along.output_size))
+    firsts, reach = range(0, along.span, along.dilation), along.output_size * along.stride
+    taps = [whole.with_span(1, range(first, first + reach, along.stride)).built() for first in firsts]
+    frames = ops.Concatenation(tuple(taps), 3) if len(taps) > 1 else taps[0]
+    image = _reshaped(frames, (batch * along.output_size, height, width, along.kernel * channels))
+    filters = weights.rearranged(lambda array: np.concatenate(array, 2).transpose(3, 0, 1, 2))
+    return ops.Conv2D(image, filters, conv.bias, conv.stride, conv.padding, conv.dilation, conv.activation)
 
 
 def _gathered(op: ops.Gather) -> Value:

@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from circlefuse.ops import Activation, Concatenation, Conv2D, Conv3D, Padding, Reshape, Transpose
+from circlefuse.ops import Activation, Add, Concatenation, Conv2D, Conv3D, Mean, Padding, Reshape, Transpose, vector
 from circlefuse.passes.pipeline import PIPELINE
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.lowering.volumes import flatten_conv3d
+from circlefuse.rules.rank.regions import lower_volumes
+from circlefuse.targets.gpu import GPU
 from circlefuse.testing import applies, catches, declines, randn, tensor
 from tests.rules.expansions.support import lacking
 
@@ -46,6 +48,28 @@ def test_what_stays_in_three_dimensions():
     declines(flatten_conv3d, conv3d((2, 2, 2)), because="spans all three axes")
     declines(flatten_conv3d, conv3d((1, 2, 2), (-1, -1, 4, 4, 3)), because="more than one of its sizes is dynamic")
     declines(flatten_conv3d, replace(conv3d((1, 2, 2)), weights=tensor(1, 2, 2, 3, 4)), because="computed at run time")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"stride_d": 2, "stride": (3, 2), "activation": Activation.RELU},
+        {"dilation_d_factor": 2, "dilation": (2, 3), "padding": Padding.VALID},
+    ],
+)
+@pytest.mark.parametrize("kernel", [(3, 3, 2), (2, 1, 1), (1, 2, 2)])
+def test_any_filter_is_applied_to_frames_side_by_side(kernel, options):
+    result = applies(lower_volumes, conv3d(kernel, **options), target=FLAT)
+    assert sum(isinstance(op, Conv2D) for op in result.ops()) == 1
+
+
+def test_a_gpu_gets_all_of_a_video_net_but_its_first_reshape():
+    x = conv3d((3, 3, 3), (1, 4, 6, 6, 3), activation=Activation.RELU)
+    y = Mean(Add(x, Conv3D(x, randn(3, 1, 1, 4, 4), randn(4))), vector((1, 2, 3)))
+    result = applies(PIPELINE, y, target=GPU)
+    assert [type(op) for op in result.ops() if not GPU.supports(op)] == [Reshape]
+    declines(lower_volumes, y, target="portable", because="no faster")
 
 
 def test_verification_catches_swapped_axes():
