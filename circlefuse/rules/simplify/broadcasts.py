@@ -9,17 +9,16 @@ from circlefuse.rules.common.readers import bypassing, substituted
 from circlefuse.rules.common.reshaping import PORTABLE_RANK
 from circlefuse.rules.common.sizes import shape_values
 
+_Copying = ops.Tile | ops.BroadcastTo | ops.Fill | ops.Concatenation
+
 
 @rule(exact=True)
-def remove_broadcast(op: ops.Tile | ops.BroadcastTo | ops.Fill, m: Match) -> Replacement:
+def remove_broadcast(op: _Copying, m: Match) -> Replacement:
     """f(x, broadcast(y))  ⇒  f(x, y)
 
-    For BROADCAST_TO, FILL, and a TILE of axes of size 1, where x alone gives the result its shape.
+    For BROADCAST_TO, FILL, and a TILE or concat(y, y) along axes of size 1, where x alone gives the result its shape.
     """
-    copies = op.outputs[0]
-    original = op.value if isinstance(op, ops.Fill) else op.x
-    if isinstance(op, ops.Tile):
-        require(all(n == 1 or size == 1 for size, n in zip(op.x.type.shape, integers(op.multiples), strict=True)))
+    copies, original = op.outputs[0], _original(op)
     require(original.type.quant == op.type.quant and op.type.dtype is not INT16)  # some int16 kernels cannot
 
     def direct(reader: Op) -> Value:
@@ -32,10 +31,19 @@ def remove_broadcast(op: ops.Tile | ops.BroadcastTo | ops.Fill, m: Match) -> Rep
     return bypassing(op, m, direct)
 
 
-def _keeps_shape(
-    op: ops.Tile | ops.BroadcastTo | ops.Fill, original: Value, others: list[Tensor], reader: Op, m: Match
-) -> bool:
-    if isinstance(op, ops.Tile) or op.type.is_static:
+def _original(op: _Copying) -> Value:
+    """The value whose broadcast the op's result is."""
+    if isinstance(op, ops.Concatenation):
+        part, *others = op.parts
+        require(set(others) == {part} and part.type.shape[op.joined_axis] == 1)
+        return part
+    if isinstance(op, ops.Tile):
+        require(all(n == 1 or size == 1 for size, n in zip(op.x.type.shape, integers(op.multiples), strict=True)))
+    return op.value if isinstance(op, ops.Fill) else op.x
+
+
+def _keeps_shape(op: _Copying, original: Value, others: list[Tensor], reader: Op, m: Match) -> bool:
+    if isinstance(op, ops.Tile | ops.Concatenation) or op.type.is_static:
         shape = original.type.shape
         for other in others:
             shape = broadcast_shapes(shape, other.type.shape)

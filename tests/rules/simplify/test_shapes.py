@@ -9,7 +9,12 @@ from circlefuse.rules.simplify import SIMPLIFY
 from circlefuse.testing import applies, declines, tensor
 from tests.rules.simplify.support import image, sharing, size_of, with_integers
 
+
 # What a rule could take for its case, and the reason that it gives, if any.
+def twice(x, axis):
+    return ops.Concatenation((x, x), axis)
+
+
 TRAPS = {
     "a dynamic dimension": (lambda: with_integers(size_of(image(-1), 0)), None),
     "two dynamic sizes": (
@@ -19,6 +24,8 @@ TRAPS = {
         "more than one size",
     ),
     "a tile that repeats an axis": (lambda: ops.Mul(image(), ops.Tile(tensor(1, 2, 6, 2), vector((1, 2, 1, 1)))), None),
+    "a concatenation that repeats an axis": (lambda: ops.Mul(image(), twice(tensor(1, 2, 6, 2), 1)), None),
+    "a concatenation that gives the shape": (lambda: ops.Mul(tensor(1, 2), twice(tensor(1, 2), 0)), "smaller result"),
     "a tile that gives the shape": (
         lambda: ops.Mul(tensor(1, 2), ops.Tile(tensor(1, 2), vector((4, 1)))),
         "smaller result",
@@ -30,6 +37,10 @@ TRAPS = {
 def test_a_near_miss_is_left_alone(trap):
     make, reason = TRAPS[trap]
     declines(SIMPLIFY, make(), because=reason)
+
+
+def test_a_mask_is_not_repeated_for_each_query_of_a_group():
+    applies(SIMPLIFY, ops.Add(tensor(1, 3, 2, 8), twice(tensor(1, 1, 1, 8), 2)), leaving=[ops.Add])
 
 
 def test_static_sizes_of_a_dynamic_batch_fold():
