@@ -8,6 +8,7 @@ import pytest
 import circlefuse
 from circlefuse.ir.origin import sources_of
 from circlefuse.runtimes.runtime import Call
+from circlefuse.targets.portable import GENERIC
 from circlefuse.testing.worker import shared_worker
 from circlefuse.verify.patches import run_side
 from tests.conftest import MODELS
@@ -59,11 +60,17 @@ def test_every_trap_is_left_with_few_enough_ops(shared_models):
     assert [row["file"] for row in bounded if left[row["file"]] > int(row["most_ops"])] == []
 
 
-def test_the_default_target_removes_1400_ops_with_requantize(shared_models):
-    """A peer may remove more from one model, by forms that are not portable."""
-    table = list(rows(shared_models / "peers.tsv"))
-    left = sum(count(optimized(shared_models / row["file"], requantize=True)) for row in table)
-    assert sum(int(row["compute_ops"]) for row in table) - left >= 1400
+def test_a_peer_removes_more_only_by_forms_that_are_not_portable(shared_models):
+    removed, behind = 0, []
+    for row in rows(shared_models / "peers.tsv"):
+        path = shared_models / row["file"]
+        left = count(optimized(path, requantize=True))
+        removed += int(row["compute_ops"]) - left
+        peers = [int(row[peer]) for peer in ("circle2circle", "litert_converter") if row[peer].isdigit()]
+        if peers and min(peers) < left and min(peers) < count(optimized(path, requantize=True, target=GENERIC)):
+            behind.append(row["file"])
+    assert behind == []
+    assert removed >= 1400
 
 
 def test_batch_norms_vanish_or_become_depthwise(shared_models):
