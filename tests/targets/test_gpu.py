@@ -150,11 +150,12 @@ def runs_whole_and_right(model):
     path = stage(model, "tflite", "on-gpu", worker)
     try:
         placement = worker.call(GPU_IF_PRESENT.place, path, calls[0])
-        [[want]], [[got]] = (worker.call(runtime.run, path, calls) for runtime in (BUILTIN, GPU_IF_PRESENT))
+        [wanted], [found] = (worker.call(runtime.run, path, calls) for runtime in (BUILTIN, GPU_IF_PRESENT))
     except RunError:
         return False
     is_whole = not placement.fallbacks and not placement.partitions > 1
-    return is_whole and np.linalg.norm(got - want.astype(float)) <= 0.02 * np.linalg.norm(want.astype(float))
+    pairs = ((want.astype(float), got) for want, got in zip(wanted, found, strict=True))
+    return is_whole and all(np.linalg.norm(got - want) <= 0.02 * np.linalg.norm(want) for want, got in pairs)
 
 
 @faults

@@ -31,7 +31,13 @@ RETYPINGS: tuple[Rule, ...] = (
 )
 """The same op in other element types."""
 
-PAIRS: tuple[Rule, ...] = (pairs.average_padding_in, pairs.pool_padding_apart, pairs.join_padding)
+PAIRS: tuple[Rule, ...] = (
+    pairs.copy_folded_output,
+    pairs.average_padding_in,
+    pairs.pool_padding_apart,
+    pairs.join_padding,
+    pairs.join_infinite_padding,
+)
 """For ops that a target has, and gets wrong one after the other."""
 
 # Of an op's expansions the first that ends in supported ops stays, so the cheapest comes first.

@@ -41,13 +41,13 @@ def average_pool_to_depthwise(pool: AveragePool2D, m: Match) -> Value:
 
     For quantized pools, which XNNPACK leaves to the CPU.
     """
-    require(pool.x.type.quant)
+    require(pool.x.type.quant and pool.kernel != (1, 1))
     return as_depthwise(pool)
 
 
 def as_depthwise(pool: AveragePool2D) -> Value:
     channels = pool.x.type.shape[3]
-    require(1 < math.prod(pool.kernel) <= _MOST_WEIGHTS / max(channels, 1) and channels > 0)
+    require(math.prod(pool.kernel) <= _MOST_WEIGHTS / max(channels, 1) and channels > 0)
     _require_same_quantization(pool)
     require(not pool.is_padded, "the pool leaves its padding out of the average, and a convolution would not")
     weights = Const(np.full((1, *pool.kernel, channels), 1 / math.prod(pool.kernel)))

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from circlefuse.analysis.padding import differs_from_own_padding
-from circlefuse.ir import Const, Op, Tensor, require
-from circlefuse.ops import Add, Concatenation, Linear, Mul, Pack, Pad, PadV2, Split, SplitV, Unpack
+from circlefuse.analysis.folded_pairs import differs_from_own_padding, is_folded_away, writes_infinity
+from circlefuse.ir import Op, require
+from circlefuse.ops import Concatenation, Pack, Pad, PadV2, Split, SplitV, Unpack
 from circlefuse.rewrite import Patch
 from circlefuse.rewrite.gates import Gate
 from circlefuse.targets.gates.patched import PatchedGraph
@@ -17,13 +17,13 @@ _Cut: TypeAlias = Split | SplitV | Unpack
 
 
 class LostOutputGate(Gate):
-    """ML Drift folds a constant MUL or ADD into the layer beside it, even if the tensor between them is an output."""
+    """ML Drift folds a pad, MUL or ADD into the op beside it, even if the tensor between them is an output."""
 
     def check(self, patch: Patch) -> None:
         graph = self.model.graphs[patch.subgraph]
         for tensor in filter(graph.exposed.__contains__, patch.touched()):
-            if _is_lost(tensor, PatchedGraph(graph, patch)):
-                was_lost = _is_lost(tensor, PatchedGraph(graph))
+            if is_folded_away(tensor, PatchedGraph(graph, patch)):
+                was_lost = is_folded_away(tensor, PatchedGraph(graph))
                 require(was_lost, f"{NOT_PORTABLE}: {DRIFT.name} would fold the output {tensor.name} away")
 
 
@@ -50,17 +50,20 @@ class FoldedPadGate(Gate):
         graph = self.model.graphs[patch.subgraph]
         if folded := _folded_pads(patch.entering, PatchedGraph(graph, patch)):
             is_no_worse = folded <= _folded_pads(patch.leaving, PatchedGraph(graph))
-            require(is_no_worse, f"{NOT_PORTABLE}: {DRIFT.name} would fold a pad into an op that pads otherwise")
+            require(is_no_worse, f"{NOT_PORTABLE}: {DRIFT.name} would lose the value of a pad")
 
 
 DRIFT_GATES = LostOutputGate, RejoinedSplitGate, FoldedPadGate
 
 
 def _folded_pads(ops: Sequence[Op], graph: PatchedGraph) -> int:
-    """How many pads, among these ops and those before them, their only reader would get wrong."""
+    """How many pads, among these ops and those before them, ML Drift would get wrong with their readers."""
     pads = {pad for op in ops for pad in (op, *map(graph.producer, op.input_tensors)) if isinstance(pad, Pad | PadV2)}
     readers = ((pad, graph.users(pad.outputs[0])) for pad in pads)
-    return sum(len(users) == 1 and differs_from_own_padding(pad, users[0], graph.producer) for pad, users in readers)
+    return sum(
+        writes_infinity(pad, users) or (len(users) == 1 and differs_from_own_padding(pad, users[0], graph))
+        for pad, users in readers
+    )
 
 
 def _rejoins(ops: Sequence[Op], graph: PatchedGraph) -> int:
@@ -74,12 +77,3 @@ def _rearranges_split(join: _Join, graph: PatchedGraph) -> bool:
     if others or not isinstance(cut, _Cut) or len(set(join.parts)) < max(len(join.parts), 2):
         return False
     return (join.parts, join.joined_axis, join.type.shape) != (cut.outputs, cut.cut_axis, cut.x.type.shape)
-
-
-def _is_lost(tensor: Tensor, graph: PatchedGraph) -> bool:
-    pair = [graph.producer(tensor), *graph.users(tensor)]
-    return len(pair) == 2 and any(isinstance(op, Linear) for op in pair) and any(map(_is_affine, pair))
-
-
-def _is_affine(op: Op | None) -> bool:
-    return isinstance(op, Add | Mul) and any(isinstance(operand, Const) for operand in op.inputs)

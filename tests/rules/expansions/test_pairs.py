@@ -1,4 +1,4 @@
-"""Pads that a GPU would fold into their readers."""
+"""Ops that a GPU would fold into one."""
 
 import numpy as np
 import pytest
@@ -34,11 +34,16 @@ JOINS = [Concatenation, Concatenation]
 MASKED = [PadV2, MaxPool2D, ops.Maximum]
 WRONG = {
     "average of zeros": (lambda: AveragePool2D(padded(), (3, 3), (2, 2)), [Pad, ops.DepthwiseConv2D]),
+    "average with padding of its own": (
+        lambda: AveragePool2D(padded(), (3, 3), (2, 2), Padding.SAME),
+        [Pad, Pad, ops.DepthwiseConv2D, ops.Mul],
+    ),
     "average of a fill": (lambda: AveragePool2D(padded(0.5), (3, 3)), [*JOINS, AveragePool2D]),
     "maximum of zeros": (lambda: MaxPool2D(padded(), (3, 3)), MASKED),
     "maximum of a fill": (lambda: MaxPool2D(padded(0.5), (3, 3), (2, 2), Padding.SAME), MASKED),
     "window of padding": (lambda: MaxPool2D(padded(x=rectified()), (2, 2), (2, 2)), [ops.Relu, *MASKED]),
     "convolution of a fill": (lambda: conv(padded(2.0)), [*JOINS, Conv2D]),
+    "infinite fill": (lambda: ops.Logistic(padded(-np.inf)), [*JOINS, ops.Logistic]),
     "sum of a fill": (lambda: Add(padded(2.0, amounts=CHANNELS), tensor(1, 6, 6, 8)), [Concatenation, Add]),
 }
 RIGHT = {
@@ -84,5 +89,35 @@ def test_no_rewrite_brings_such_a_pair_together(target):
     def apart(x):
         return MaxPool2D(ops.Mul(x, Const(1.0)), (3, 3))
 
-    declines(remove_neutral_operand, apart(padded()), because="pads otherwise", target=target)
+    declines(remove_neutral_operand, apart(padded()), because="the value of a pad", target=target)
     applies(remove_neutral_operand, apart(padded(x=rectified())), target=target)
+
+
+LOST = {
+    "pad": lambda: [y := padded(amounts=((0, 0), (2, 0), (0, 1), (0, 0))), conv(y)],
+    "layer": lambda: [y := conv(tensor(1, 6, 6, 4)), ops.Mul(y, randn(4))],
+    "doubled layer": lambda: [y := conv(tensor(1, 6, 6, 4)), Add(y, y)],
+    "chain": lambda: [
+        y := ops.Mul(ops.Tanh(tensor(1, 6, 6, 4)), Const(3.0)),
+        conv(Add(ops.Mul(y, randn(4)), randn(4))),
+    ],
+    "scale": lambda: [y := ops.Mul(ops.Tanh(tensor(1, 6, 6, 4)), Const(3.0)), conv(y)],
+}
+
+
+@pytest.mark.parametrize("name", LOST)
+def test_an_output_between_such_ops_is_copied(name):
+    result = applies(PART, LOST[name]())
+    assert isinstance(result.graphs[0].producer(result.graphs[0].outputs[0]), ops.Reshape)
+
+
+def test_the_copy_of_an_output_stays():
+    assert sum(isinstance(op, ops.Reshape) for op in optimize(model_of(LOST["layer"]()), target="gpu").model.ops()) == 1
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", LOST)
+def test_ml_drift_loses_the_output_and_not_its_copy(name):
+    source = model_of(LOST[name]())
+    assert not runs_whole_and_right(source)
+    assert runs_whole_and_right(optimize(source, target="gpu", verify=False).model)
