@@ -22,6 +22,8 @@ class Edges(Protocol):
 def is_folded_away(tensor: Tensor, graph: Edges) -> bool:
     """Whether the ops before and after a tensor become one, so that it is never written, even if it is an output."""
     producer, reader = graph.producer(tensor), _only_reader(tensor, graph)
+    if producer and _is_dropped(producer) and len(graph.users(source := producer.input_tensors[0])) == 1:
+        producer = graph.producer(source)
     if isinstance(producer, ops.Pad | ops.PadV2):
         return isinstance(reader, ops.Windowed | ops.Add)
     if _is_layer(producer):
@@ -66,8 +68,19 @@ def writes_infinity(pad: Op, readers: Collection[Op]) -> bool:
 
 
 def _only_reader(tensor: Tensor, graph: Edges) -> Op | None:
-    readers = graph.users(tensor)
-    return next(iter(readers)) if len(readers) == 1 else None
+    for _ in range(_LONGEST_PATH):
+        if len(readers := graph.users(tensor)) != 1:
+            break
+        (reader,) = readers
+        if not _is_dropped(reader):
+            return reader
+        tensor = reader.outputs[0]
+    return None
+
+
+def _is_dropped(op: Op) -> bool:
+    """A GPU first drops the reshapes and strided slices that change nothing."""
+    return isinstance(op, ops.Reshape | ops.StridedSlice) and op.x.type == op.type
 
 
 def _is_layer(op: Op | None) -> bool:
