@@ -22,8 +22,9 @@ class Edges(Protocol):
 def is_folded_away(tensor: Tensor, graph: Edges) -> bool:
     """Whether the ops before and after a tensor become one, so that it is never written, even if it is an output."""
     producer, reader = graph.producer(tensor), _only_reader(tensor, graph)
-    if producer and _is_dropped(producer) and len(graph.users(source := producer.input_tensors[0])) == 1:
-        producer = graph.producer(source)
+    if isinstance(producer, ops.StridedSlice) and _is_dropped(producer):  # a RESHAPE that writes an output stays
+        source = producer.input_tensors[0]
+        producer = graph.producer(source) if len(graph.users(source)) == 1 else None
     if isinstance(producer, ops.Pad | ops.PadV2):
         return isinstance(reader, ops.Windowed | ops.Add)
     if _is_layer(producer):

@@ -125,9 +125,9 @@ def test_ml_drift_loses_the_output_and_not_its_copy(name):
 
 @needs_gpu
 @pytest.mark.parametrize("is_first", [True, False])
-def test_a_reshape_between_the_two_is_no_copy(is_first):
+def test_an_op_that_changes_nothing_does_not_part_the_two(is_first):
     y = ops.Mul(rectified(), Const(3.0))
-    same = ops.reshape(y, y.type.shape)
+    same = ops.reshape(y, y.type.shape) if is_first else ops.strided_slice(y, [slice(None)] * 4)
     source = model_of([y if is_first else same, conv(same)])
     assert not runs_whole_and_right(source)
     assert runs_whole_and_right(optimize(source, target="gpu", verify=False).model)
