@@ -12,6 +12,7 @@ import pytest
 import circlefuse
 from circlefuse import UsageError, VerificationError
 from circlefuse.api import converting
+from circlefuse.driver.finishing import held_against_framework
 from circlefuse.importers import framework
 from circlefuse.ir import FLOAT16, FLOAT32, INT8, Const
 from circlefuse.ir.sealed import assign
@@ -89,7 +90,7 @@ def test_several_inputs_go_by_name_and_a_wrong_result_is_caught(models, tmp_path
     assert {port.name for port in signature.inputs} == {"zeta", "alpha_1"}
     assert {port.name for port in signature.outputs} == {"difference", "label"}
     result = circlefuse.optimize(converted.model)
-    assert against_framework(converting.checked(result, converted))["the result against Keras"].status == "passed"
+    assert against_framework(held_against_framework(result, converted))["the result against Keras"].status == "passed"
 
     first, second = signature.inputs
     swapped = converted.model._copy()
@@ -98,7 +99,7 @@ def test_several_inputs_go_by_name_and_a_wrong_result_is_caught(models, tmp_path
         signatures=[signature._replace(inputs=(first._replace(name=second.name), second._replace(name=first.name)))],
     )
     with pytest.raises(VerificationError, match="the result against Keras: outputs differ"):
-        converting.checked(replace(result, model=swapped), converted)
+        held_against_framework(replace(result, model=swapped), converted)
 
 
 @with_tensorflow
