@@ -28,11 +28,11 @@ def is_folded_away(tensor: Tensor, graph: Edges) -> bool:
     if isinstance(producer, ops.Pad | ops.PadV2):
         return isinstance(reader, ops.Windowed | ops.Add)
     if _is_layer(producer):
-        return _is_affine(reader)
-    if not _is_affine(producer):
+        return is_affine(reader)
+    if not is_affine(producer):
         return False
     for _ in range(_LONGEST_PATH):  # a chain of affine ops goes into the layer after it one by one
-        if reader is None or not _is_affine(reader):
+        if reader is None or not is_affine(reader):
             break
         reader = _only_reader(reader.outputs[0], graph)
     return _is_layer(reader)
@@ -88,7 +88,7 @@ def _is_layer(op: Op | None) -> bool:
     return isinstance(op, ops.Linear) or (isinstance(op, ops.BatchMatMul) and isinstance(op.b, Const))
 
 
-def _is_affine(op: Op | None) -> bool:
+def is_affine(op: Op | None) -> bool:
     """x + x counts as 2·x."""
     is_doubling = isinstance(op, ops.Add) and op.a is op.b
     return is_doubling or (isinstance(op, ops.Add | ops.Mul) and any(isinstance(x, Const) for x in op.inputs))
