@@ -127,6 +127,15 @@ def test_a_dead_channel_does_not_become_subnormal_weights():
     declines(fold_affine_forward, conv(batch_norm(Const([1e-38, 1.0, 1.0, 1.0]))), because="zero, or nearly")
 
 
+def test_a_layer_gains_a_bias_only_from_a_shift():
+    def biases(y):
+        result = applies(fold_affine_forward, FullyConnected(y, randn(6, 4)), leaving=[FullyConnected])
+        return [op.bias for op in result.ops() if op.bias]
+
+    assert not biases(Mul(tensor(2, 4), randn(4)))
+    assert biases(Add(tensor(2, 4), randn(4)))
+
+
 def test_a_sibling_of_unknown_rank_is_left_alone():
     y = Add(tensor(1, 8, 8, 4), randn(4))
     model = model_of([conv(y, padding=VALID), Conv2D(y, tensor(6, 3, 3, 4), randn(6))])

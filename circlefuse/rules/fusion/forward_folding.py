@@ -75,7 +75,8 @@ def _taking_in(chain: Affine, f: Linear) -> Linear:
         limit = LARGEST_SHIFT if w.storage.type.dtype is FLOAT32 else _LARGEST_NARROW_SHIFT
         is_small = peak(chain.shift) <= limit and peak(offset) <= LARGEST_SHIFT
         require(is_small, f"so large a shift would magnify the rounding in {f.name}")
-    return replace(f, x=chain.x, weights=weights, bias=Const(b + offset))
+    bias = None if f.bias is None and not offset.any() else Const(b + offset)
+    return replace(f, x=chain.x, weights=weights, bias=bias)
 
 
 def _path_to_affine(f: Linear, m: Match) -> tuple[list[Commuting], Op]:
