@@ -21,6 +21,7 @@ from circlefuse.rules.lowering import (
 LOWER: tuple[Rule, ...] = (
     attention.fold_scale_through_split,
     attention.narrow_mask,
+    attention.guard_after_matmul,
     reordering.pool_before_conv,
     reordering.conv_before_resize,
     reordering.conv_before_concatenated_resizes,

@@ -1,4 +1,4 @@
-"""What exporters leave in an attention block: a scale on the queries or keys, and copies of the mask."""
+"""What exporters leave in an attention block: scales of queries and keys, copies of the mask, a guard against NaN."""
 
 from dataclasses import replace
 
@@ -8,10 +8,11 @@ from circlefuse import ops
 from circlefuse.analysis.evaluation import evaluate
 from circlefuse.ir import DYNAMIC, FLOAT32, Array, Const, Op, Value, constant, require
 from circlefuse.rewrite import Match, Replacement, follows, rule
+from circlefuse.rewrite.pattern_constants import scalar_operand
 from circlefuse.rules.common.affine import Affine, affine, folded
 from circlefuse.rules.common.inlining import cloned
-from circlefuse.rules.common.readers import bypassing
-from circlefuse.rules.common.reshaping import PORTABLE_RANK
+from circlefuse.rules.common.readers import broadcast_by_readers
+from circlefuse.rules.common.selections import Selection, whole_spans
 
 _REORDERING = (ops.Reshaping, ops.Transpose)
 _MOST_ELEMENTS = 1 << 24
@@ -47,16 +48,36 @@ def narrow_mask(op: ops.SelectV2, m: Match) -> Replacement:
 
     A padding mask that is repeated for each query, by a constant or a BROADCAST_TO. Its readers broadcast it anyway.
     """
-    mask, row = op.outputs[0], replace(op, condition=_repeated(m.absorb(op.condition, Op)))
+    row = replace(op, condition=_repeated(m.absorb(op.condition, Op)))
     require(op.type.quant is None and op.type.is_static)
+    return broadcast_by_readers(op, row, m)
 
-    def direct(reader: Op) -> Value:
-        require(isinstance(reader, ops.Arithmetic) and reader.type.rank <= PORTABLE_RANK)
-        narrowed = reader.with_inputs([row if value is mask else value for value in reader.inputs])
-        require(narrowed.type.shape == reader.type.shape, f"{reader.name} would have a smaller result")
-        return narrowed
 
-    return bypassing(op, m, direct)
+@rule(needs=(ops.Select, ops.SelectV2), when=follows((ops.Select, ops.SelectV2)))
+def guard_after_matmul(op: ops.BatchMatMul, m: Match) -> Value:
+    """select(p ≠ p, 0, p)·v  ⇒  select(p₀ ≠ p₀, 0, p·v), where p₀ is the first column of a softmax
+
+    The guard for queries that are masked whole; also one whose condition has a single column. A head has fewer
+    channels than keys, so less is left to select from. A guarded row is now zero even where v is not finite.
+    """
+    guard = m.absorb(op.a, (ops.Select, ops.SelectV2))
+    assert isinstance(guard, ops.Select | ops.SelectV2)
+    require(op.a.type.dtype is op.b.type.dtype is FLOAT32 and not op.adj_x)
+    require(scalar_operand(guard.a, None) == 0 and guard.b.type.shape == guard.type.shape)
+    return ops.SelectV2(_for_each_row(guard.condition, guard.b, m), Const([0.0]), replace(op, a=guard.b))
+
+
+def _for_each_row(condition: Value, p: Value, m: Match) -> Value:
+    """The condition as one column. A softmax divides a row by its sum, so either all of it is NaN or none.
+
+    The product is no evidence, since a kernel that clamps its result may lose the NaN.
+    """
+    if condition.type.rank == p.type.rank and condition.type.shape[-1] == 1:
+        return condition
+    test = m.absorb(condition, ops.NotEqual)
+    require(test.a is test.b is p and m.peek(p, ops.Softmax) and p.type.shape[-1] != 0)
+    first = Selection(p, (*whole_spans(p)[:-1], range(1)), (*p.type.shape[:-1], 1)).built()
+    return ops.NotEqual(first, first)
 
 
 def _repeated(op: Op) -> Value:
