@@ -25,6 +25,7 @@ from circlefuse.cli import (
 )
 from circlefuse.cli.console import complain, show
 from circlefuse.cli.signals import stoppable
+from circlefuse.collector import collect_seldom
 from circlefuse.errors import CirclefuseError
 
 _WRITE, _RUN, _LOOK = "Write a model", "Run and compare", "Look inside"
@@ -62,6 +63,7 @@ def _circlefuse(
 
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or importing numpy sets a thread spinning on each core
+    collect_seldom()
     sys.stdout, sys.stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()  # a closed one is None
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
