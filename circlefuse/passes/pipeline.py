@@ -10,6 +10,7 @@ from circlefuse.rewrite import Greedy, Legalize, Pipeline
 from circlefuse.rewrite.gain import require_gain
 from circlefuse.rules import expansions, functions, half_precision, kernels, layout, lowering, rank, simplify
 from circlefuse.rules.expansions import indices
+from circlefuse.rules.expansions.weights import has_encoded_tensor
 from circlefuse.rules.functions import rope
 from circlefuse.rules.fusion import activations, batch_norm, composites, forward_folding, residual
 from circlefuse.rules.layout import dilation
@@ -27,7 +28,7 @@ SIMPLIFYING = (
 PIPELINE = Pipeline(
     (
         # So that folds meet weights in the type in which they will be stored, and round them once.
-        Legalize("types", expansions.RETYPINGS),
+        Legalize("types", expansions.RETYPINGS, concerns=has_encoded_tensor),
         # Early, since simplifying would take pieces out of a spelled-out norm.
         Greedy("norms", functions.NORMS),
         # While the halves are still slices: once they are a SPLIT, only the negation keeps ML Drift from rejoining it.

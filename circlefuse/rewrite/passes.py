@@ -72,13 +72,16 @@ class Legalize(Pass):
     avoids_fallbacks: bool = False
     """Also expand an op that the target leaves to its host, if the whole chain is cheaper."""
 
+    concerns: Callable[[Op], bool] = lambda _: True
+    """The ops that these rules could expand. The target is not asked about the others."""
+
     repeats = True
 
     def run(self, graph: Graph, rewriter: Rewriter) -> None:
         by_root, names = self._rules_by_root(rewriter.census(graph)), {rule.name for rule in self.rules}
         search = _Search(self, graph, rewriter)
         for op in reversed(graph.nodes()):
-            if not by_root[type(op)]:
+            if not (by_root[type(op)] and self.concerns(op)):
                 continue
             if not rewriter._is_supported(op):
                 _ = search.legalize(op) or replace(search, forced=True).legalize(op)

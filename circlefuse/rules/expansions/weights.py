@@ -5,12 +5,20 @@ from dataclasses import replace
 import numpy as np
 
 from circlefuse import ops
-from circlefuse.ir import FLOAT32, INT16, INT64, UINT8, Const, Decode, Opaque, Tensor, Value, constant, require
+from circlefuse.ir import FLOAT32, INT16, INT64, UINT8, Const, Decode, Op, Opaque, Tensor, Value, constant, require
 from circlefuse.rewrite import Match, Replacement, Tag, rule
 from circlefuse.rules.common.readers import substituted
 
 _DEQUANTIZING = {"EMBEDDING_LOOKUP", "CUSTOM:TFLite_Detection_PostProcess"}
 _HYBRID = {"LSTM", "RNN", "SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM", "UNIDIRECTIONAL_SEQUENCE_RNN"}
+
+
+def has_encoded_tensor(op: Op) -> bool:
+    """Whether it reads or writes anything but plain float32."""
+    for tensor in op.input_tensors + op.outputs:
+        if tensor.type.dtype is not FLOAT32 or (isinstance(tensor, Const) and tensor.is_packed):
+            return True
+    return False
 
 
 @rule(exact=True)
