@@ -43,16 +43,13 @@ class Patch:
     """A memory plan, which holds if no patch follows."""
     refinement: "Patch | None" = None
     """Follows it, and gives the tensors after it the shapes that it has made known."""
+    leaving: tuple[Op, ...] = field(init=False)
+    """The ops that it takes out, old or to be rewired."""
+    entering: tuple[Op, ...] = field(init=False)
+    """The ops that it puts in, new or rewired."""
 
-    @property
-    def leaving(self) -> list[Op]:
-        """The ops that it takes out, old or to be rewired."""
-        return [*self.old, *self.rewired]
-
-    @property
-    def entering(self) -> list[Op]:
-        """The ops that it puts in, new or rewired."""
-        return [*self.new, *self.rewired.values()]
+    def __post_init__(self) -> None:
+        self.leaving, self.entering = (*self.old, *self.rewired), (*self.new, *self.rewired.values())
 
     def touched(self) -> Collection[Tensor]:
         """What the old ops and those that it puts in read or write."""

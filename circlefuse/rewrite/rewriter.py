@@ -156,7 +156,8 @@ class Rewriter:
         patch.callees = self.model.graphs[1:] if m.root.has_effect and calls_subgraph(m.root.kind) else ()
         judge(patch, self.target)
         for gate in self._gates:
-            gate.check(patch)
+            if not (patch.only_reweights and gate.judges_forms):
+                gate.check(patch)
         return patch
 
     def _note(self, rule: str, op: Op, graph: Graph, decline: Decline) -> bool:

@@ -1,7 +1,7 @@
 """The form of every check that stands between a patch and the graph."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 from circlefuse.ir import Model
 from circlefuse.rewrite.patch import Patch
@@ -9,6 +9,9 @@ from circlefuse.rewrite.patch import Patch
 
 class Gate:
     """Made anew for each run, from the model that the run is about to change in place."""
+
+    judges_forms: ClassVar[bool] = False
+    """It looks at what the new ops are and not at their numbers, so it need not check a patch that only reweights."""
 
     def __init__(self, model: Model) -> None:
         self.model = model

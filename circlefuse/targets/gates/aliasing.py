@@ -15,6 +15,8 @@ _LONGEST = 8
 class SingleReadGate(Gate):
     """XNNPACK crashes on an op that takes a variable's value as two of its operands."""
 
+    judges_forms = True
+
     def check(self, patch: Patch) -> None:
         graph = self.model.graphs[patch.subgraph]
         for op in patch.entering:

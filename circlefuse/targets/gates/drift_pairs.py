@@ -30,6 +30,8 @@ class LostOutputGate(Gate):
 class RejoinedSplitGate(Gate):
     """ML Drift takes any join of one split's parts for the whole, whatever their order or the axis."""
 
+    judges_forms = True
+
     def check(self, patch: Patch) -> None:
         changed = patch.entering
         if not any(isinstance(op, (_Join, _Cut)) for op in changed):
@@ -44,9 +46,9 @@ class RejoinedSplitGate(Gate):
 class FoldedPadGate(Gate):
     """ML Drift folds a pad into the op that reads it, even where that op pads with something else."""
 
+    judges_forms = True
+
     def check(self, patch: Patch) -> None:
-        if patch.only_reweights:
-            return
         graph = self.model.graphs[patch.subgraph]
         if folded := _folded_pads(patch.entering, PatchedGraph(graph, patch)):
             is_no_worse = folded <= _folded_pads(patch.leaving, PatchedGraph(graph))

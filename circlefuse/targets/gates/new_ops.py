@@ -9,6 +9,8 @@ from circlefuse.rewrite.gates import Gate
 class NoNewOpsGate(Gate):
     """Keeps to the kinds of op that the source has, and to its highest version of each."""
 
+    judges_forms = True
+
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self._newest = newest_versions(model.ops())

@@ -7,6 +7,8 @@ from circlefuse.rewrite.patch import Patch
 
 
 class KeptAxesGate(Gate):
+    judges_forms = True
+
     def check(self, patch: Patch) -> None:
         if self.model.format == "circle":
             before, after = (

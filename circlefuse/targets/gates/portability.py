@@ -21,25 +21,17 @@ NOT_PORTABLE = "it is not portable"
 _OLDEST_RELEASE = (2, 5)
 
 
-class _FormGate(Gate):
-    """Judges the form of the new ops, and so passes a patch that changes only numbers."""
-
-    def check(self, patch: Patch) -> None:
-        if not patch.only_reweights:
-            self._check_forms(patch, _added(patch))
-
-    def _check_forms(self, patch: Patch, new: Sequence[Op]) -> None:
-        raise NotImplementedError
-
-
-class WrongNumbersGate(_FormGate):
+class WrongNumbersGate(Gate):
     """No delegate may miscompute more of the new ops than of the old ones, whatever the rest of the source holds."""
+
+    judges_forms = True
 
     def __init__(self, model: Model, backends: Sequence[Backend]) -> None:
         super().__init__(model)
         self._backends = backends
 
-    def _check_forms(self, patch: Patch, new: Sequence[Op]) -> None:
+    def check(self, patch: Patch) -> None:
+        new = _added(patch)
         for backend in self._backends:
             if _beyond(backend.miscomputes, new):
                 old = _removed(patch)
@@ -49,11 +41,13 @@ class WrongNumbersGate(_FormGate):
                 _require_no_more(backend.name, "miscomputes", backend.miscomputes, *taken)
 
 
-class DelegateGate(_FormGate):
+class DelegateGate(Gate):
     """A delegate must take the new ops as well as it took the old ones.
 
     Only the patch's own ops are compared, since one more refused op splits the partition at one more place.
     """
+
+    judges_forms = True
 
     def __init__(self, model: Model, backends: Sequence[Backend], on_request: Tag = Tag.NONE) -> None:
         """Whoever asks for a rule that is tagged `on_request` accepts that a delegate may lack its ops."""
@@ -61,10 +55,10 @@ class DelegateGate(_FormGate):
         self._backends = backends
         self._on_request = on_request
 
-    def _check_forms(self, patch: Patch, new: Sequence[Op]) -> None:
+    def check(self, patch: Patch) -> None:
         if patch.forced or patch.tags & self._on_request or _replaces_custom_op(patch):
             return
-        new = [op for op in new if not constant_operands(op)]  # those are folded next
+        new = [op for op in _added(patch) if not constant_operands(op)]  # those are folded next
         for backend in self._backends:
             if _beyond(backend.approximates, new):
                 _require_no_more(backend.name, "approximates", backend.approximates, _removed(patch), new)
@@ -86,15 +80,17 @@ def _require_taken(backend: Backend, patch: Patch, new: Sequence[Op]) -> None:
             raise _decline(backend.name, "refuses", Counter(refused) - Counter(before))
 
 
-class RuntimeGate(_FormGate):
+class RuntimeGate(Gate):
     """A runtime without a fallback must take every new op, if it takes every op of the source."""
+
+    judges_forms = True
 
     def __init__(self, model: Model, target: Profile, name: str) -> None:
         super().__init__(model)
         self._name, self._target, self._source = name, target, list(model.ops())
 
-    def _check_forms(self, patch: Patch, new: Sequence[Op]) -> None:
-        lacking = _beyond([self._target.why_unsupported], new)
+    def check(self, patch: Patch) -> None:
+        lacking = _beyond([self._target.why_unsupported], _added(patch))
         if lacking and not patch.forced and self._runs_source:
             raise _decline(self._name, "runs the source, and fails on", lacking)
 
@@ -103,8 +99,10 @@ class RuntimeGate(_FormGate):
         return all(self._target.supports(as_shown(op)) for op in self._source)
 
 
-class ReleaseGate(_FormGate):
+class ReleaseGate(Gate):
     """No new op may need a later release of LiteRT than the source does, unless it replaces a custom op."""
+
+    judges_forms = True
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
@@ -114,8 +112,8 @@ class ReleaseGate(_FormGate):
     def _release(self) -> tuple[int, ...]:
         return max([_OLDEST_RELEASE, *map(_release_of, self._source)])
 
-    def _check_forms(self, patch: Patch, new: Sequence[Op]) -> None:
-        for op in new:
+    def check(self, patch: Patch) -> None:
+        for op in _added(patch):
             needed = _release_of(op)
             if needed <= _OLDEST_RELEASE or needed <= self._release or patch.forced or _replaces_custom_op(patch):
                 continue
