@@ -31,6 +31,16 @@ from circlefuse.ops.window import Padding, Pair, Window, Windowed
 _SCALE_TOLERANCE = 1e-3
 
 
+def product_scales(x: Value, weights: Value) -> Array | None:
+    """What 1 stands for in the integer sum of each channel, or None unless both are quantized.
+
+    Kernels take a bias to be in these scales, and never read its own.
+    """
+    if x.type.quant is None or weights.type.quant is None:
+        return None
+    return np.multiply(weights.type.quant.scales, x.type.quant.scale)
+
+
 class Linear(Fusable):
     """Output channels are the result's last axis, and axis `out_axis` of the weights."""
 
@@ -55,11 +65,11 @@ class Linear(Fusable):
 
     @property
     def has_stale_bias_scale(self) -> bool:
-        """Integer kernels take a bias to be in the scale of the products, and so files get away with another."""
-        x, weights, bias = (value and value.type.quant for value in (self.x, self.weights, self.bias))
-        if not (x and weights and bias) or len({1, len(weights.scales), len(bias.scales)}) > 2:
+        """Whether the file gives the bias other scales than the `product_scales`, as it can get away with."""
+        products = product_scales(self.x, self.weights)
+        bias = None if self.bias is None else self.bias.type.quant
+        if products is None or bias is None or len({1, len(products), len(bias.scales)}) > 2:
             return False
-        products = np.multiply(weights.scales, x.scale)
         return bool((np.abs(products - bias.scales) > _SCALE_TOLERANCE * products).any())
 
     def with_parameters(self, weights: Value, bias: Value | None) -> Self:

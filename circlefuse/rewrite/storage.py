@@ -24,6 +24,7 @@ from circlefuse.ir import (
 )
 from circlefuse.ir.sealed import assign
 from circlefuse.ops import Add, Convolution, FullyConnected, Linear, Sub
+from circlefuse.ops.linear import product_scales
 
 # XNNPACK refuses a whole model if input scale × weight scale ÷ output scale leaves this range.
 _REQUANTIZATION_RANGE = (2.0**-32, 256.0)
@@ -79,9 +80,8 @@ def _store_parameters(op: Linear) -> Linear:
         require(np.isfinite(values).all(), "the new weights are not finite")
         weights = Const.quantized(values, encoding.weight_quantization(values, dtype, axis), dtype)
         encoding.require_faithful(values, weights.rounded_values, dtype, op.out_axis)
-    if weights.type.quant is None or x.quant is None or op.type.quant is None:
+    if (scales := product_scales(op.x, weights)) is None or op.type.quant is None:
         return op
-    scales = np.multiply(weights.type.quant.scales, x.quant.scale)
     (low, high), ratios = _REQUANTIZATION_RANGE, scales / op.type.quant.scale
     # Files have dead channels with smaller scales, and a stored bias shows that the scales are the file's.
     is_new = _is_literal(bias) or (bias is None and isinstance(weights, Const) and weights._wire is None)

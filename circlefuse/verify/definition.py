@@ -10,6 +10,7 @@ import numpy as np
 from circlefuse import ops
 from circlefuse.ir import FLOAT32, Const, Decline, Decode, Graph, Model, Op, Tensor, TensorType, Value
 from circlefuse.ir.build import build_graph, free_tensors, variable
+from circlefuse.ops.linear import product_scales
 from circlefuse.runtimes.runnable import Runnable
 from circlefuse.runtimes.runtime import Runtime
 from circlefuse.runtimes.worker import RunError, Worker
@@ -94,9 +95,10 @@ def in_real_numbers(graph: Graph) -> Model:
 def _real_op(op: Op, operands: list[Value | None]) -> Value:
     if isinstance(op, ops.Quantize | ops.Dequantize) and operands[0] is not None:
         return operands[0]
-    if isinstance(op, ops.Linear) and isinstance(op.bias, Const) and op.x.type.quant and op.weights.type.quant:
-        scales = np.multiply(op.weights.type.quant.scales, op.x.type.quant.scale)  # as the kernel assumes
-        operands[op.operand_names.index("bias")] = Const(op.bias.raw * scales)
+    if isinstance(op, ops.Linear) and isinstance(op.bias, Const):
+        scales = product_scales(op.x, op.weights)
+        if scales is not None:
+            operands[op.operand_names.index("bias")] = Const(op.bias.raw * scales)
     return op.with_inputs(operands).typed(*(TensorType(type.shape) if type.quant else type for type in op.types))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from circlefuse import ops
 from circlefuse.analysis.ranges import GREATEST_FLOAT, Range
 from circlefuse.ir import INT16, Array, Const, Decline, Op, Value, constant, require
+from circlefuse.ops.linear import product_scales
 from circlefuse.passes.channels.group import Group, Link, channels_of
 from circlefuse.rules.common.weights import parameters
 
@@ -123,11 +124,11 @@ def weights_of(op: ops.Linear) -> Array:
 
 
 def accumulator_scales(op: ops.Linear) -> Array:
-    """What 1 stands for in the integer sum of each channel, and so in the bias."""
-    x, weights = op.x.type.quant, op.weights.type.quant
-    if x is None or weights is None or len(weights.scales) not in (1, op.out_channels):
+    """The `product_scales`. Declines unless there is one for all channels, or one for each."""
+    scales = product_scales(op.x, op.weights)
+    if scales is None or len(scales) not in (1, op.out_channels):
         raise Decline
-    return np.multiply(weights.scales, x.scale)
+    return scales
 
 
 def reads_padding(op: ops.Linear) -> bool:

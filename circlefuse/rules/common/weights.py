@@ -8,6 +8,7 @@ import numpy as np
 
 from circlefuse.ir import FLOAT32, Array, Const, Decline, Quantization, TensorType, Value, constant, require
 from circlefuse.ops import Activation, BatchMatMul, Linear, Pair, TransposeConv, clamp
+from circlefuse.ops.linear import product_scales
 
 
 def peak(values: Array) -> float:
@@ -26,16 +27,14 @@ def parameters(f: Linear) -> tuple[Const, Array]:
         return weights, np.zeros(f.out_channels)
     if not isinstance(bias, Const):
         raise Decline(f"the bias of {f.name} is computed at run time")
-    x_quant, weight_quant = x.quant, weights.type.quant
-    if x_quant is None or weight_quant is None:
+    if (scales := product_scales(f.x, weights)) is None:
         require(bias.type.dtype is FLOAT32)
         values = bias.values.ravel()
         if not math.isfinite(peak(values)):  # kernels clamp it to a number
             raise Decline(f"the bias of {f.name} is not finite")
         return weights, values
-    # Kernels never read a quantized bias's own scale.
-    require(len(weight_quant.scales) in (1, f.out_channels))
-    return weights, bias.raw.ravel() * np.multiply(weight_quant.scales, x_quant.scale)
+    require(len(scales) in (1, f.out_channels))
+    return weights, bias.raw.ravel() * scales
 
 
 def sums_exactly(f: Linear | BatchMatMul) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from circlefuse import ops
 from circlefuse.ir import DYNAMIC, FLOAT32, Const, Decline, Quantization, Value, constant, require
 from circlefuse.ops.axes import product, with_dim
+from circlefuse.ops.linear import product_scales
 from circlefuse.ops.transposed import as_convolution
 from circlefuse.rewrite import Match, rule
 from circlefuse.rules.common.permutations import matrix_transpose, transposed
@@ -45,11 +46,9 @@ def correct_bias_scale(op: ops.Linear, m: Match) -> Value:
 
     No integer changes. Older converters left a stale scale, which only a GPU reads.
     """
-    x, weights = op.x.type.quant, op.weights.type.quant
-    if not (x and weights and op.has_stale_bias_scale):
+    if (scales := product_scales(op.x, op.weights)) is None or not op.has_stale_bias_scale:
         raise Decline
-    quant = Quantization.of(np.multiply(weights.scales, x.scale))
-    return op.with_parameters(op.weights, Const.from_raw(constant(op.bias).raw, quant))
+    return op.with_parameters(op.weights, Const.from_raw(constant(op.bias).raw, Quantization.of(scales)))
 
 
 @rule

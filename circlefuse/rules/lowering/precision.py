@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-import numpy as np
-
 from circlefuse import ops
 from circlefuse.analysis.groups import connected
 from circlefuse.analysis.ranges import is_implied
@@ -26,6 +24,7 @@ from circlefuse.ir import (
     require,
 )
 from circlefuse.ops import Convolution, DepthwiseConv2D, Dequantize, Quantize, Relu, Relu6, ReluN1To1
+from circlefuse.ops.linear import product_scales
 from circlefuse.rewrite import Match, Replacement, Tag, rule
 from circlefuse.rewrite.match import is_rewritable
 from circlefuse.rules.common.reshaping import in_shape
@@ -173,9 +172,8 @@ def _in_float(op: Op, real: dict[Value, Value]) -> Op:
 
 def _layer_in_float(op: ops.Linear, x: Value) -> ops.Linear:
     weights = constant(op.weights)
-    if op.x.type.quant is None or weights.type.quant is None:
+    if (scales := product_scales(op.x, weights)) is None:
         raise Decline
-    scales = np.multiply(weights.type.quant.scales, op.x.type.quant.scale)  # kernels do not read those of the bias
     bias = op.bias and Const(constant(op.bias).raw.ravel() * scales)
     if isinstance(op, ops.FullyConnected) and not op.keep_num_dims:  # GPUs go wrong if the layer flattens its input
         x = in_shape(x, (op.type.shape[0], weights.type.shape[1]))

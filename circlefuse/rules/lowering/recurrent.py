@@ -8,6 +8,7 @@ import numpy as np
 from circlefuse import ops
 from circlefuse.ir import FLOAT32, INT8, Const, Opaque, Quantization, Shape, Tensor, TensorType, Value, require
 from circlefuse.ir.build import variable
+from circlefuse.ops.linear import product_scales
 from circlefuse.ops.recurrent import LSTM_KINDS, Lstm
 from circlefuse.rewrite import Match, Tag, rule
 from circlefuse.rules.common.reshaping import in_shape
@@ -69,10 +70,9 @@ def _stacked(matrices: Sequence[Const], is_hybrid: bool) -> Const:
 
 
 def _bias(lstm: Lstm, weights: Const) -> Const:
-    """The integer kernel takes its scale to be that of the products."""
     stored = np.concatenate([bias.raw for bias in lstm.biases])
-    x, w = lstm.x.type.quant, weights.storage.type.quant
-    return Const(stored * np.multiply(w.scales, x.scale) if x and w else stored.astype(np.float32))
+    scales = product_scales(lstm.x, weights.storage)
+    return Const(stored.astype(np.float32) if scales is None else stored * scales)
 
 
 def _by_step(rows: Value, lstm: Lstm) -> list[Value]:
