@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 import numpy as np
 import numpy.typing as npt
@@ -257,10 +256,11 @@ def _unless_inflated(array: Array) -> Array:
 @np.errstate(over="raise", under="raise")
 def _as_float32(values: Array) -> Array:
     """Kernels flush subnormal numbers to zero. Some may be that small, as in a dead channel, but not all."""
-    with suppress(FloatingPointError):
+    try:
         return values.astype(np.float32)
-    with np.errstate(all="ignore"):
-        stored = values.astype(np.float32)
+    except FloatingPointError:
+        with np.errstate(all="ignore"):
+            stored = values.astype(np.float32)
     require(np.array_equal(np.isinf(stored), np.isinf(values)), "a new constant overflows float32")
     require(not (np.abs(stored) < np.finfo(np.float32).tiny).all(), "a new constant underflows float32")
     return stored

@@ -119,7 +119,7 @@ class Op(Value, Sealed):
     @property
     def data_operands(self) -> tuple[Value, ...]:
         """The operands whose elements flow into the result, as opposed to shapes, axes and indices."""
-        return tuple(value for value in self.inputs if value is not None)
+        return tuple(filter(None, self.inputs))
 
     def evaluate(self, *data: Array) -> Array:
         """The result, before any fused activation, from the elements of the `data_operands`. Declines if unknown."""

@@ -23,7 +23,7 @@ initialize = object.__setattr__
 """Set one attribute of an object that is being made."""
 
 
-def assign(target: Sealed, **attributes: object) -> None:
+def assign(target: object, **attributes: object) -> None:
     """Set public attributes of an object that no user has seen yet."""
     for name, value in attributes.items():
         initialize(target, name, value)

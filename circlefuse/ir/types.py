@@ -1,12 +1,14 @@
 """Element types, quantization and shapes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
 from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
+
+from circlefuse.ir.sealed import assign
 
 Array: TypeAlias = npt.NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
@@ -127,36 +129,31 @@ class TensorType:
     quant: Quantization | None = None
     ranked: bool = True
     """False if not even the rank is known. No rule is shown such a tensor."""
+    rank: int = field(init=False, repr=False, compare=False)
+    size: int = field(init=False, repr=False, compare=False)
+    """The number of elements, counting a dynamic dimension as 1."""
+    longest_axis: int = field(init=False, repr=False, compare=False)
+    is_static: bool = field(init=False, repr=False, compare=False)
+    is_real: bool = field(init=False, repr=False, compare=False)
+    """Whether the algebra of real numbers applies: float32, or quantized."""
+
+    def __post_init__(self) -> None:
+        assign(
+            self,
+            rank=len(self.shape),
+            size=abs(math.prod(self.shape)),
+            longest_axis=max(self.shape, default=0),
+            is_static=self.ranked and DYNAMIC not in self.shape,
+            is_real=self.dtype is FLOAT32 or (self.quant is not None and self.dtype in QUANTIZED_TYPES),
+        )
 
     @staticmethod
     @lru_cache(maxsize=4096)
     def _plain(shape: Shape, dtype: DType) -> "TensorType":
-        """Unquantized. A model has many tensors and few types, so sharing them works each fact below out once."""
+        """Unquantized. A model has many tensors and few types, so they are shared."""
         return TensorType(tuple(map(int, shape)), dtype)
 
-    @cached_property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @cached_property
-    def is_static(self) -> bool:
-        return self.ranked and DYNAMIC not in self.shape
-
-    @cached_property
-    def is_real(self) -> bool:
-        """Whether the algebra of real numbers applies: float32, or quantized."""
-        return self.dtype is FLOAT32 or (self.quant is not None and self.dtype in QUANTIZED_TYPES)
-
-    @cached_property
-    def size(self) -> int:
-        """The number of elements, counting a dynamic dimension as 1."""
-        return abs(math.prod(self.shape))
-
-    @cached_property
-    def longest_axis(self) -> int:
-        return max(self.shape, default=0)
-
-    @cached_property
+    @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
-from circlefuse.ir import Blob, Const, Model, Op, require
+from circlefuse.ir import Blob, Const, Decline, Model, Op
 from circlefuse.rewrite.gates.gate import Gate
 from circlefuse.rewrite.patch import Patch
 from circlefuse.rewrite.rule import Tag
@@ -27,7 +27,8 @@ class SizeGate(Gate):
 
     def check(self, patch: Patch) -> None:
         growth, copied = self._growth(patch, self._change(patch))
-        require(growth <= self._room and copied <= self._room_for_copies, f"the file would grow by {growth:,} bytes")
+        if growth > self._room or copied > self._room_for_copies:
+            raise Decline(f"the file would grow by {growth:,} bytes")
 
     def commit(self, patch: Patch) -> None:
         change = self._change(patch)
