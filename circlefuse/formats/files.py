@@ -7,10 +7,9 @@ import os
 import shutil
 import stat
 import tempfile
-import weakref
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import BinaryIO
 
 from circlefuse.errors import ModelError, WriteError
 from circlefuse.ir import Blob, Format, Source
@@ -18,20 +17,8 @@ from circlefuse.ir import Blob, Format, Source
 StrPath = str | os.PathLike[str]
 
 _SMALLEST_MAPPED = 16 << 20  # a smaller file is read, and is then safe from whatever happens to it
-_SMALLEST_SPLICED = 1 << 20
 _CAN_REPLACE_MAPPED_FILES = os.name != "nt"
 _OPEN_FILES = "/proc/self/fd"
-
-
-class _MappedFile(mmap.mmap):
-    descriptor: int
-
-    @classmethod
-    def of(cls, file: BinaryIO) -> Self:
-        mapped = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
-        mapped.descriptor = os.dup(file.fileno())
-        weakref.finalize(mapped, os.close, mapped.descriptor)
-        return mapped
 
 
 def open_source(path: StrPath) -> Source:
@@ -55,11 +42,11 @@ def read_text(path: StrPath, errors: str = "replace") -> str:
 def _mapped(file: BinaryIO) -> bytes | mmap.mmap:
     with contextlib.suppress(OSError):  # some file systems cannot map
         if _CAN_REPLACE_MAPPED_FILES:
-            return _MappedFile.of(file)
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         with tempfile.TemporaryFile() as copy:  # so that the result can be saved over its source
             shutil.copyfileobj(file, copy)
             copy.flush()
-            return _MappedFile.of(copy)
+            return mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
     file.seek(0)
     return file.read()
 
@@ -147,25 +134,10 @@ def _write_unnamed(draft: Path, pieces: Sequence[bytes | Blob]) -> bool:
 
 def _stream(pieces: Iterable[bytes | Blob], file: BinaryIO) -> None:
     for piece in pieces:
-        if not isinstance(piece, Blob):
-            file.write(piece)
-        elif piece.size < _SMALLEST_SPLICED:
-            file.write(bytes(piece))
+        if isinstance(piece, Blob):
+            file.writelines(piece.chunks())
         else:
-            file.writelines(_after_splicing(piece, file).chunks())
-
-
-def _after_splicing(blob: Blob, file: BinaryIO) -> Blob:
-    """Have the kernel copy what it can from file to file, and give the rest."""
-    start, end = blob.start, blob.start + blob.size
-    if isinstance(blob.memory, _MappedFile) and hasattr(os, "copy_file_range"):
-        file.flush()
-        with contextlib.suppress(OSError):  # as between file systems; a real fault comes again when the rest is written
-            while start < end and (
-                copied := os.copy_file_range(blob.memory.descriptor, file.fileno(), end - start, start)
-            ):
-                start += copied
-    return Blob(blob.memory, start, end - start)
+            file.write(piece)
 
 
 def _cause(error: Exception) -> str:

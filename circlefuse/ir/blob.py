@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 Memory: TypeAlias = bytes | mmap.mmap
 
-_CHUNK = 8 << 20
+_CHUNK = 2 << 20  # it stays in the cache while it is written, which beats a copy from file to file at another offset
 
 
 class Blob:
@@ -35,5 +35,5 @@ class Blob:
 
     def _release(self, start: int, stop: int) -> None:
         if stop - start >= mmap.PAGESIZE and isinstance(self.memory, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-            start -= start % mmap.PAGESIZE
+            start -= start % _CHUNK  # reading a page maps its neighbours again
             self.memory.madvise(mmap.MADV_DONTNEED, start, stop - start)

@@ -122,29 +122,23 @@ def refuse(*_, **__):
     raise OSError(errno.EXDEV, "not on this file system")
 
 
-def copy_a_little_then_refuse(source, destination, count, offset):
-    return os.write(destination, os.pread(source, 1000, offset)) if count == 512 * 1024 * 4 else refuse()
+class Unmappable(mmap.mmap):
+    __new__ = refuse
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "replacement"),
     [
-        (os, "copy_file_range", None),
-        (os, "copy_file_range", refuse),
-        (os, "copy_file_range", lambda *_: 0),
-        (os, "copy_file_range", copy_a_little_then_refuse),
         (os, "O_TMPFILE", None),
         (os, "link", refuse),
         (mmap, "MADV_DONTNEED", None),
-        (files._MappedFile, "of", refuse),
+        (mmap, "mmap", Unmappable),
     ],
 )
 def test_each_fast_path_has_a_fallback(large, monkeypatch, owner, name, replacement):
     expected = optimized(large.read_bytes())
     if replacement is None:
         monkeypatch.delattr(owner, name, raising=False)
-        monkeypatch.setattr(files, "_SMALLEST_SPLICED", 1)
-        monkeypatch.delattr(os, "copy_file_range", raising=False)
     else:
         monkeypatch.setattr(owner, name, replacement, raising=False)
     circlefuse.optimize(large, verify=False).save(large)
