@@ -12,14 +12,17 @@ LARGEST_NARROW_SHIFT = 32.0
 """A shift up to this size may cancel a product of float16 weights: their rounding then leaves about 0.005."""
 
 _ROUNDING = (ops.Floor, ops.Ceil, ops.Round, ops.FloorDiv, ops.FloorMod)
+_ROOTS_AND_LOG = (ops.Sqrt, ops.Rsqrt, ops.Log)
 _FAR_FROM_ZERO = (ops.Exp, ops.Logistic, ops.Softmax)
 _MIXING = (ops.Linear, ops.BatchMatMul)
 
 
 def _at_steps(op: Op, _: Graph) -> Sequence[Value]:
+    for result in op.outputs:
+        if result.type.quant:
+            return op.input_tensors
     is_truncated = isinstance(op, ops.Cast) and op.type.dtype.name.startswith(("INT", "UINT"))
-    is_quantized = op.kind == "FAKE_QUANT" or any(result.type.quant for result in op.outputs)
-    return op.input_tensors if is_truncated or is_quantized or isinstance(op, _ROUNDING) else ()
+    return op.input_tensors if is_truncated or op.kind == "FAKE_QUANT" or isinstance(op, _ROUNDING) else ()
 
 
 STEP = Hazard(_at_steps)
@@ -30,16 +33,13 @@ TIE = Hazard(lambda op, _: op.input_tensors if op.has_effect and routes_by_maxim
 
 
 def _at_poles(op: Op, _: Graph) -> Sequence[Value]:
-    match op:
-        case ops.Log() | ops.Sqrt() | ops.Rsqrt():
-            return (op.x,)
-        case ops.Div():
-            return (op.b,)
-        case ops.Pow():
-            exponent = constant_range(op.b)
-            is_polynomial = exponent.low == exponent.high > 0 and exponent.low % 1 == 0
-            return () if is_polynomial else (op.a,)
-    return ()
+    if isinstance(op, _ROOTS_AND_LOG):
+        return (op.x,)
+    if isinstance(op, ops.Pow):
+        exponent = constant_range(op.b)
+        is_polynomial = exponent.low == exponent.high > 0 and exponent.low % 1 == 0
+        return () if is_polynomial else (op.a,)
+    return (op.b,) if isinstance(op, ops.Div) else ()
 
 
 def _at_poles_and_thresholds(op: Op, graph: Graph) -> Sequence[Value]:

@@ -156,6 +156,8 @@ def _by_options(op: Op, type: TensorType) -> int:
     match op:
         case ops.Mul() if type.quant and op.b.type.quant and op.type.quant:
             return 3 if type.quant.scale * op.b.type.quant.scale >= op.type.quant.scale else 1
+        case ops.Binary():
+            return 1
         case ops.Resize() if op.half_pixel_centers or (op.align_corners and isinstance(op, ops.ResizeNearestNeighbor)):
             return 3
         case ops.Transpose() if type.rank > 5:

@@ -81,7 +81,7 @@ class Rewriter:
         rules = [rules] if isinstance(rules, Rule) else rules
         if isinstance(op, Decode):  # it is storage, and only for the rules that name it
             rules = [rule for rule in rules if Decode in rule.roots]
-        if not is_rewritable(op):
+        if not (op._is_cleared or is_rewritable(op)):
             rules = [rule for rule in rules if rule.effects and has_replaceable_effect(op, graph)]
         refusals = self._journal.refusals.get(op)
         m = bare = None  # nearly every attempt is declined at once, so they share what they can

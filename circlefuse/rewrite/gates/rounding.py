@@ -60,8 +60,11 @@ class RoundingGate(Gate):
 
 
 def _touch_quantized(ops: Iterable[Op]) -> bool:
-    quantized = [tensor for op in ops for tensor in op.input_tensors + op.outputs if tensor.type.quant]
-    return not all(isinstance(tensor, Const) for tensor in quantized)
+    for op in ops:
+        for tensor in op.input_tensors + op.outputs:
+            if tensor.type.quant and not isinstance(tensor, Const):
+                return True
+    return False
 
 
 def _new_constants(patch: Patch) -> list[Const]:

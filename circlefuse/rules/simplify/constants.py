@@ -125,14 +125,12 @@ def fold_selected_elements(select: ops.Select | ops.SelectV2, m: Match) -> Const
 def constant_subgraphs(graph: Graph) -> list[list[Op]]:
     """The ops that depend on no input, grouped by the results and the large constants that they share."""
     members: dict[Op, None] = {}
+    known: set[Tensor] = {tensor for tensor in graph.tensors() if isinstance(tensor, Const)}
     for op in graph.nodes():
-        if _reads_only(members, op, graph) and is_rewritable(op) and not isinstance(op, Decode):
+        if known.issuperset(op.input_tensors) and is_rewritable(op) and not isinstance(op, Decode):
             members[op] = None
+            known.update(op.outputs)
     return connected(members, lambda tensor: not isinstance(tensor, Const) or _stored_bytes(tensor) > _SPARE_BYTES)
-
-
-def _reads_only(members: Container[Op | None], op: Op, graph: Graph) -> bool:
-    return all(isinstance(tensor, Const) or graph.producer(tensor) in members for tensor in op.input_tensors)
 
 
 def _folded_within_reason(op: Op, m: Match) -> Sequence[Const]:
