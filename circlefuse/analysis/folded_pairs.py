@@ -1,15 +1,17 @@
 """Pairs of ops that GPU back ends fold into one, without asking whether that keeps the results."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Protocol
 
 import numpy as np
 
 from circlefuse import ops
 from circlefuse.analysis.ranges import GREATEST_HALF, constant_range
-from circlefuse.ir import Const, Op, Tensor, Value
+from circlefuse.ir import Const, Op, Shape, Tensor, Value
+from circlefuse.ops.axes import at_rank
 
 _LONGEST_PATH = 8
+_DROPPED_KINDS = (ops.Slice, ops.StridedSlice, ops.Split, ops.Concatenation, ops.Resize, ops.Pad)
 
 
 class Edges(Protocol):
@@ -21,21 +23,41 @@ class Edges(Protocol):
 
 def is_folded_away(tensor: Tensor, graph: Edges) -> bool:
     """Whether the ops before and after a tensor become one, so that it is never written, even if it is an output."""
-    producer, reader = graph.producer(tensor), _only_reader(tensor, graph)
-    if isinstance(producer, ops.StridedSlice) and _is_dropped(producer):  # a RESHAPE that writes an output stays
-        source = producer.input_tensors[0]
-        producer = graph.producer(source) if len(graph.users(source)) == 1 else None
-    if isinstance(producer, ops.Pad | ops.PadV2):
-        return isinstance(reader, ops.Windowed | ops.Add)
-    if _is_layer(producer):
-        return is_affine(reader)
-    if not is_affine(producer):
+    return len(graph.users(tensor)) == 1 and is_foldable(tensor, graph)
+
+
+def is_foldable(tensor: Tensor, graph: Edges) -> bool:
+    """Whether it would be folded away if a GPU saw only one of its readers."""
+    writer = graph.producer(tensor)
+    if writer and not isinstance(writer, ops.Reshape):  # a RESHAPE that writes an output stays
+        writer = _writer(tensor, graph)
+    is_pad = isinstance(writer, (ops.Pad, ops.PadV2))
+    if not (is_pad or _is_layer(writer) or _is_affine(writer)):
         return False
-    for _ in range(_LONGEST_PATH):  # a chain of affine ops goes into the layer after it one by one
-        if reader is None or not is_affine(reader):
+    readers = [_reader(tensor, user, graph) for user in graph.users(tensor)]
+    if is_pad:
+        return any(isinstance(reader, ops.Windowed | ops.Add) for reader in readers)
+    # A chain of affine ops goes, one by one, into the layer at either end.
+    if any(map(_is_affine, readers)) and _is_layer(_before_chain(writer, graph)):
+        return True
+    return _is_affine(writer) and any(_is_layer(_after_chain(reader, graph)) for reader in readers)
+
+
+def chained_to(tensors: Iterable[Tensor], graph: Edges) -> Collection[Tensor]:
+    """The computed ones among these tensors, and those whose folding may depend on them."""
+    found = {tensor: None for tensor in tensors if not isinstance(tensor, Const)}
+    latest = list(found)
+    for _ in range(_LONGEST_PATH):
+        near: list[Tensor] = []
+        for tensor in latest:
+            if (writer := graph.producer(tensor)) and (_is_affine(writer) or _may_be_dropped(writer)):
+                near += writer.input_tensors
+            if (reader := _only_user(tensor, graph)) and (_is_affine(reader) or _may_be_dropped(reader)):
+                near += reader.outputs
+        if not (latest := [tensor for tensor in near if not (tensor in found or isinstance(tensor, Const))]):
             break
-        reader = _only_reader(reader.outputs[0], graph)
-    return _is_layer(reader)
+        found.update(dict.fromkeys(latest))
+    return found
 
 
 def differs_from_own_padding(pad: Op | None, reader: Op, graph: Edges) -> bool:
@@ -68,30 +90,80 @@ def writes_infinity(pad: Op, readers: Collection[Op]) -> bool:
     return not is_folded and bool(np.isinf(pad.fill.values).any())
 
 
-def _only_reader(tensor: Tensor, graph: Edges) -> Op | None:
+def _writer(tensor: Tensor, graph: Edges) -> Op | None:
+    """The op that writes it once a GPU has dropped those that change nothing, unless that clamps or rounds it."""
+    op = graph.producer(tensor)
     for _ in range(_LONGEST_PATH):
-        if len(readers := graph.users(tensor)) != 1:
+        if op is None or not _may_be_dropped(op):
             break
-        (reader,) = readers
-        if not _is_dropped(reader):
-            return reader
-        tensor = reader.outputs[0]
-    return None
+        op = graph.producer(source) if (source := _own_operand(op, graph)) else None
+    return op if op and _is_plain(op) and _held_shape(op.outputs[0]) == _held_shape(tensor) else None
 
 
-def _is_dropped(op: Op) -> bool:
-    """A GPU first drops the reshapes and strided slices that change nothing."""
-    return isinstance(op, ops.Reshape | ops.StridedSlice) and op.x.type == op.type
+def _reader(tensor: Tensor, user: Op | None, graph: Edges) -> Op | None:
+    """The op that then reads it in place of `user`."""
+    operand = tensor
+    for _ in range(_LONGEST_PATH):
+        if user is None or not _may_be_dropped(user):
+            break
+        user = _only_user(operand := user.outputs[0], graph)
+    return user if _held_shape(operand) == _held_shape(tensor) else None
+
+
+def _before_chain(op: Op | None, graph: Edges) -> Op | None:
+    for _ in range(_LONGEST_PATH):
+        if op is None or not _is_affine(op):
+            break
+        op = _writer(source, graph) if (source := _own_operand(op, graph)) else None
+    return op
+
+
+def _after_chain(op: Op | None, graph: Edges) -> Op | None:
+    for _ in range(_LONGEST_PATH):
+        if op is None or not (_is_affine(op) and _is_plain(op)):
+            break
+        op = _reader(op.outputs[0], _only_user(op.outputs[0], graph), graph)
+    return op
+
+
+def _own_operand(op: Op, graph: Edges) -> Tensor | None:
+    """Its first computed operand, if no other op reads that."""
+    operand = next((tensor for tensor in op.input_tensors if not isinstance(tensor, Const)), None)
+    return operand if operand and _only_user(operand, graph) else None
+
+
+def _only_user(tensor: Tensor, graph: Edges) -> Op | None:
+    users = graph.users(tensor)
+    return next(iter(users)) if len(users) == 1 else None
+
+
+def _is_plain(op: Op) -> bool:
+    """On a GPU an activation is an op of its own, and so is the rounding of a quantized result."""
+    return ops.activation_of(op) is ops.Activation.NONE and not op.type.quant
+
+
+def _may_be_dropped(op: Op) -> bool:
+    """A GPU first makes one reshape of several, and drops the ops of these kinds that keep the shape."""
+    if isinstance(op, _DROPPED_KINDS):
+        return len(op.outputs) == 1 and any(x.type == op.type for x in op.input_tensors)
+    return isinstance(op, ops.Reshape)
+
+
+def _held_shape(tensor: Tensor) -> Shape:
+    """A GPU holds every tensor at rank 4, with ones after its first axis."""
+    shape = tensor.type.shape
+    return (*shape[:1], *at_rank(shape[1:], 3))
 
 
 def _is_layer(op: Op | None) -> bool:
     return isinstance(op, ops.Linear) or (isinstance(op, ops.BatchMatMul) and isinstance(op.b, Const))
 
 
-def is_affine(op: Op | None) -> bool:
+def _is_affine(op: Op | None) -> bool:
     """x + x counts as 2·x."""
-    is_doubling = isinstance(op, ops.Add) and op.a is op.b
-    return is_doubling or (isinstance(op, ops.Add | ops.Mul) and any(isinstance(x, Const) for x in op.inputs))
+    if not isinstance(op, (ops.Add, ops.Mul)):
+        return False
+    return isinstance(op.a, Const) or isinstance(op.b, Const) or (op.a is op.b and isinstance(op, ops.Add))
 
 
 def _is_rectified(x: Value, graph: Edges) -> bool:

@@ -3,6 +3,7 @@
 from circlefuse.passes.channels import DEAD_CHANNELS
 from circlefuse.passes.duplicates import DUPLICATES
 from circlefuse.passes.fitting import Fitting, LateFitting
+from circlefuse.passes.lost_tensors import LOST_TENSORS
 from circlefuse.passes.memory import MEMORY
 from circlefuse.passes.regions import Regions
 from circlefuse.passes.shared_weights import SharedWeights, fold_affine_into_shared_weights
@@ -85,6 +86,8 @@ PIPELINE = Pipeline(
         # After the expansions, which spell out further norms.
         Legalize("half-precision norms", half_precision.NORMS, unwanted=lambda _: True),
         Legalize("half precision", half_precision.OTHERS, unwanted=lambda _: True),
+        # After all that could move the border between a GPU and the CPU.
+        LOST_TENSORS,
         # Last, since any later rewrite would undo its plan.
         MEMORY,
     )

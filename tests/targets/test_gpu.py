@@ -145,17 +145,22 @@ def faulty(name):
     return model_of(build(), encoding)
 
 
-def runs_whole_and_right(model):
+def run_on_gpu(model):
+    """Where its ops run, and whether its outputs are right."""
     worker, calls = shared_worker(), probes.probe_calls(model, probes.STORED_SHAPES[0])[:1]
     path = stage(model, "tflite", "on-gpu", worker)
+    placement = worker.call(GPU_IF_PRESENT.place, path, calls[0])
+    [wanted], [found] = (worker.call(runtime.run, path, calls) for runtime in (BUILTIN, GPU_IF_PRESENT))
+    pairs = ((want.astype(float), got) for want, got in zip(wanted, found, strict=True))
+    return placement, all(np.linalg.norm(got - want) <= 0.02 * np.linalg.norm(want) for want, got in pairs)
+
+
+def runs_whole_and_right(model):
     try:
-        placement = worker.call(GPU_IF_PRESENT.place, path, calls[0])
-        [wanted], [found] = (worker.call(runtime.run, path, calls) for runtime in (BUILTIN, GPU_IF_PRESENT))
+        placement, is_right = run_on_gpu(model)
     except RunError:
         return False
-    is_whole = not placement.fallbacks and not placement.partitions > 1
-    pairs = ((want.astype(float), got) for want, got in zip(wanted, found, strict=True))
-    return is_whole and all(np.linalg.norm(got - want) <= 0.02 * np.linalg.norm(want) for want, got in pairs)
+    return is_right and not placement.fallbacks and not placement.partitions > 1
 
 
 @faults

@@ -1,6 +1,7 @@
 """Ops that a GPU would fold into one, and so lose an output or the value of a pad."""
 
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from circlefuse.rules.lowering.padding import as_concatenation
 from circlefuse.rules.lowering.pools import as_depthwise
 
 _PADS: tuple[type[ops.Padded], ...] = (ops.Pad, ops.PadV2)
+_Foldable: TypeAlias = ops.Linear | ops.BatchMatMul | ops.Arithmetic | ops.Padded
 
 
 def _reads_foldable_pad(op: Op, graph: Graph) -> bool:
@@ -77,12 +79,27 @@ def _loses_its_output(op: Op, graph: Graph) -> bool:
 
 
 @rule(exact=True, activation=True, opt_in=True, when=_loses_its_output, tags=Tag.AVOIDS_GPU_FAULTS)
-def copy_folded_output(op: ops.Linear | ops.BatchMatMul | ops.Arithmetic | ops.Padded, m: Match) -> Replacement:
+def copy_folded_output(op: _Foldable, m: Match) -> Replacement:
     """y = f(x), an output that g reads  ⇒  y = a copy of f(x), and g reads f(x)
 
     A GPU folds two ops only if nothing else reads the tensor between them, and does not count the app.
     """
-    (output,), (reader,) = op.outputs, map(m.take, m.readers(op.outputs[0]))
+    (reader,) = m.readers(op.outputs[0])
+    return _copied(op, m.take(reader))
+
+
+@rule(exact=True, activation=True)
+def copy_for_the_cpu(op: _Foldable, m: Match, *, reader: Op) -> Replacement:
+    """y = f(x), which g reads on a GPU and the app or an op on the CPU  ⇒  y = a copy of f(x), and g reads f(x)
+
+    A GPU that folds f and g into one does not count the readers outside its partition. Unless the target is `gpu`,
+    this mends only what other rewrites have brought about, by moving the border of the partition.
+    """
+    return _copied(op, m.take(reader))
+
+
+def _copied(op: Op, reader: Op) -> Replacement:
+    (output,) = op.outputs
     inner = op.with_inputs(op.inputs).typed(op.type)
     rewired = reader.with_inputs([inner if value is output else value for value in reader.inputs]).typed(reader.type)
     return {output: ops.reshape(inner, op.type.shape), reader.outputs[0]: rewired}

@@ -6,7 +6,6 @@ from itertools import groupby
 
 import numpy as np
 
-from circlefuse.analysis.folded_pairs import is_affine
 from circlefuse.ir import INT16, INT64, Array, Const, Decline, Op, Quantization, Tensor, Value, require
 from circlefuse.ops import Concatenation, Conv2D, FullyConnected, Linear, Split, SplitV, vector
 from circlefuse.ops.axes import normalized
@@ -43,9 +42,6 @@ def merge_sibling_convs(op: _Layer, m: Match) -> Mapping[Tensor, Value]:
     require(family and 1 < len(readers) <= _MOST_READERS)
     siblings = sorted((reader for reader in readers if _family(reader) == family), key=m.graph.position)
     require(len(siblings) > 1)
-    # A GPU sees only the readers in its partition, and folds an affine op into a layer that is the only one there.
-    is_at_risk = len(siblings) < len(readers) and not op.x.type.quant and is_affine(m.peek(op.x, Op))
-    require(not is_at_risk, "a GPU could fold the op before them into the one layer, and lose it for its other readers")
     merged, axis = _merged(siblings, m), Const(op.type.rank - 1)
     widths = tuple(sibling.type.shape[-1] for sibling in siblings)
     is_even = len(set(widths)) == 1

@@ -1,13 +1,21 @@
 """Faults of ML Drift that take two ops."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache, partial
 from typing import TypeAlias
 
-from circlefuse.analysis.folded_pairs import differs_from_own_padding, is_folded_away, writes_infinity
-from circlefuse.ir import Op, require
+from circlefuse.analysis.folded_pairs import (
+    chained_to,
+    differs_from_own_padding,
+    is_foldable,
+    is_folded_away,
+    writes_infinity,
+)
+from circlefuse.ir import Const, Decline, Model, Op, Tensor, require
 from circlefuse.ops import Concatenation, Pack, Pad, PadV2, Split, SplitV, Unpack
 from circlefuse.rewrite import Patch
 from circlefuse.rewrite.gates import Gate
+from circlefuse.targets.drift_partition import Partition, is_refused
 from circlefuse.targets.gates.patched import PatchedGraph
 from circlefuse.targets.gates.portability import NOT_PORTABLE
 from circlefuse.targets.gpu_backends import DRIFT
@@ -15,16 +23,53 @@ from circlefuse.targets.gpu_backends import DRIFT
 _Join: TypeAlias = Concatenation | Pack
 _Cut: TypeAlias = Split | SplitV | Unpack
 
+_FARTHEST = 256  # ops to look at between a tensor and its reader, so that rewriting stays linear
+
 
 class LostOutputGate(Gate):
-    """ML Drift folds a pad, MUL or ADD into the op beside it, even if the tensor between them is an output."""
+    """ML Drift folds a pad, MUL or ADD into the op beside it, even if the app or an op on the CPU reads the tensor.
+
+    It looks only near the patch, so it does not ask which partition the GPU would get.
+    """
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self._is_refused = cache(is_refused)
 
     def check(self, patch: Patch) -> None:
         graph = self.model.graphs[patch.subgraph]
-        for tensor in filter(graph.exposed.__contains__, patch.touched()):
-            if is_folded_away(tensor, PatchedGraph(graph, patch)):
-                was_lost = is_folded_away(tensor, PatchedGraph(graph))
-                require(was_lost, f"{NOT_PORTABLE}: {DRIFT.name} would fold the output {tensor.name} away")
+        near = chained_to(patch.touched(), graph)
+        if len(patch.entering) == 1 and all(len(graph.users(t)) < 2 and t not in graph.exposed for t in near):
+            return
+        if lost := self._lost(near, PatchedGraph(graph, patch)):
+            before = self._lost(near, PatchedGraph(graph))
+            for tensor in (tensor for tensor in lost if tensor not in before):
+                if tensor in graph.exposed:
+                    raise Decline(f"{NOT_PORTABLE}: {DRIFT.name} would fold the output {tensor.name} away")
+                if len(lost) > len(before):  # else it has only taken another's place
+                    raise Decline(f"{NOT_PORTABLE}: {DRIFT.name} would fold {tensor.name} away, which the CPU reads")
+
+    def _lost(self, tensors: Iterable[Tensor], graph: PatchedGraph) -> Collection[Tensor]:
+        return {tensor: None for tensor in tensors if self._is_lost(tensor, graph)}
+
+    def _is_lost(self, tensor: Tensor, graph: PatchedGraph) -> bool:
+        is_shared = len(graph.users(tensor)) + (tensor in graph.graph.exposed) > 1
+        if not (is_shared and is_foldable(tensor, graph) and (writer := graph.producer(tensor))):
+            return False
+        return is_folded_away(tensor, Partition(graph, cache(partial(self._runs_with, writer, graph))))
+
+    def _runs_with(self, writer: Op, graph: PatchedGraph, op: Op) -> bool:
+        """Whether the GPU takes `op`, and all that it waits for since `writer`."""
+        start, needed = graph.position(writer), [op]
+        seen = {op}
+        for each in needed:
+            if self._is_refused(each):
+                return False
+            for source in (graph.producer(t) for t in each.input_tensors if not isinstance(t, Const)):
+                if source and source not in seen and len(seen) < _FARTHEST and graph.position(source) > start:
+                    seen.add(source)
+                    needed.append(source)
+        return True
 
 
 class RejoinedSplitGate(Gate):

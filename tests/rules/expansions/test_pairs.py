@@ -1,11 +1,15 @@
 """Ops that a GPU would fold into one."""
 
+from dataclasses import replace
+from itertools import product
+
 import numpy as np
 import pytest
 
 from circlefuse import ops, optimize
+from circlefuse.analysis.folded_pairs import is_folded_away
 from circlefuse.ir import Const
-from circlefuse.ops import Add, AveragePool2D, Concatenation, Conv2D, MaxPool2D, Pad, Padding, PadV2
+from circlefuse.ops import Activation, Add, AveragePool2D, Concatenation, Conv2D, MaxPool2D, Pad, Padding, PadV2
 from circlefuse.rewrite import Legalize
 from circlefuse.rules.expansions import PAIRS
 from circlefuse.rules.simplify.identities import remove_neutral_operand
@@ -28,6 +32,10 @@ def rectified():
 
 def conv(x):
     return Conv2D(x, randn(4, 3, 3, 4), randn(4), padding=Padding.VALID)
+
+
+def pointwise(x):
+    return Conv2D(x, randn(4, 1, 1, 4), randn(4))
 
 
 JOINS = [Concatenation, Concatenation]
@@ -101,6 +109,8 @@ LOST = {
         y := ops.Mul(ops.Tanh(tensor(1, 6, 6, 4)), Const(3.0)),
         conv(Add(ops.Mul(y, randn(4)), randn(4))),
     ],
+    "chain after a layer": lambda: [y := ops.Mul(conv(tensor(1, 6, 6, 4)), randn(4)), Add(y, randn(4))],
+    "row of an image": lambda: [y := ops.Mul(tensor(1, 6, 4), randn(4)), pointwise(ops.reshape(y, (1, 1, 6, 4)))],
     "scale": lambda: [y := ops.Mul(ops.Tanh(tensor(1, 6, 6, 4)), Const(3.0)), conv(y)],
 }
 
@@ -123,11 +133,45 @@ def test_ml_drift_loses_the_output_and_not_its_copy(name):
     assert runs_whole_and_right(optimize(source, target="gpu", verify=False).model)
 
 
+IDLE = {
+    "strided slice": lambda y: ops.strided_slice(y, [slice(None)] * 4),
+    "slice": lambda y: ops.Slice(y, ops.vector((0, 0, 0, 0)), ops.vector(y.type.shape)),
+    "join": lambda y: Concatenation((y,), 3),
+    "resize": lambda y: ops.ResizeBilinear(y, ops.vector((6, 6))),
+}
+IDLE_AFTER = IDLE | {
+    "reshape": lambda y: ops.reshape(y, y.type.shape),
+    "reshapes": lambda y: ops.reshape(ops.reshape(y, (6, 24)), y.type.shape),
+    "split": lambda y: ops.Split(Const(np.int32(3)), y, 1).result(0),
+    "pad": lambda y: padded(x=y, amounts=np.zeros((4, 2))),
+}
+
+
 @needs_gpu
-@pytest.mark.parametrize("is_first", [True, False])
-def test_an_op_that_changes_nothing_does_not_part_the_two(is_first):
+@pytest.mark.parametrize(("name", "is_first"), [*product(IDLE_AFTER, [True]), *product(IDLE, [False])])
+def test_an_op_that_changes_nothing_does_not_part_the_two(name, is_first):
     y = ops.Mul(rectified(), Const(3.0))
-    same = ops.reshape(y, y.type.shape) if is_first else ops.strided_slice(y, [slice(None)] * 4)
+    same = IDLE_AFTER[name](y)
     source = model_of([y if is_first else same, conv(same)])
+    assert is_folded_away(source.graphs[0].outputs[0], source.graphs[0])
     assert not runs_whole_and_right(source)
     assert runs_whole_and_right(optimize(source, target="gpu", verify=False).model)
+
+
+APART = {
+    "activation": lambda: model_of([y := replace(conv(rectified()), activation=Activation.RELU), ops.Mul(y, randn(4))]),
+    "quantized layer": lambda: model_of(LOST["layer"](), encoding="int8"),
+    "quantized scale": lambda: model_of(LOST["scale"](), encoding="int8"),
+    "quantized pad": lambda: model_of(LOST["pad"](), encoding="int8"),
+}
+
+
+@pytest.mark.parametrize("name", APART)
+def test_an_output_that_is_clamped_or_rounded_needs_no_copy(name):
+    declines(PART, APART[name]())
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", APART)
+def test_ml_drift_writes_those(name):
+    assert runs_whole_and_right(APART[name]())

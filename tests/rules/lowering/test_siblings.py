@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from circlefuse.ir import INT8, Quantization
-from circlefuse.ops import Add, Concatenation, Conv2D, FullyConnected, Split, SplitV
+from circlefuse.ops import Add, Concatenation, Conv2D, FullyConnected, Split, SplitV, Squeeze
 from circlefuse.rules.lowering.siblings import merge_concatenated_convs, merge_sibling_convs
 from circlefuse.testing import applies, catches, declines, randn, tensor
 from tests.rules.lowering.support import RELU, conv, image
@@ -60,12 +60,12 @@ def test_layers_that_differ_stay_apart(other):
     declines(merge_concatenated_convs, Concatenation((conv(x, 4), other(x)), 3))
 
 
-def test_siblings_stay_apart_behind_a_shift_that_others_read():
+def test_siblings_stay_apart_behind_a_shift_that_the_cpu_reads():
     """As behind BERT's norms, whose residual may be added on the CPU."""
     x = Add(image(8, 64), randn(64))
     siblings = [conv(x, 4), conv(x, 4)]
-    applies(merge_sibling_convs, siblings, leaving=[Add, Conv2D, Split])
-    declines(merge_sibling_convs, [*siblings, Add(x, image(8, 64))], because="lose it for its other readers")
+    applies(merge_sibling_convs, [*siblings, Add(x, image(8, 64))], leaving=[Add, Conv2D, Split, Add], target="xnnpack")
+    declines(merge_sibling_convs, [*siblings, Squeeze(x, (0,))], because="which the CPU reads", target="xnnpack")
 
 
 def test_siblings_stay_apart_where_merging_loses_or_misplaces_them():

@@ -1,0 +1,62 @@
+"""The part of a graph that ML Drift runs, and the tensors that it loses at the border."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from circlefuse.analysis.folded_pairs import Edges, is_foldable, is_folded_away
+from circlefuse.ir import Decode, Graph, Op, Tensor
+from circlefuse.rewrite.target import as_shown
+from circlefuse.targets.drift_faults import is_half_constant
+from circlefuse.targets.gpu_backends import DRIFT
+from circlefuse.targets.profile import objection
+
+
+@dataclass(frozen=True)
+class Partition:
+    """A graph as the GPU sees it: without the ops that run on the CPU."""
+
+    graph: Edges
+    holds: Callable[[Op], bool]
+
+    def producer(self, tensor: Tensor) -> Op | None:
+        op = self.graph.producer(tensor)
+        return op if op and self.holds(op) else None
+
+    def users(self, tensor: Tensor) -> list[Op]:
+        return list(filter(self.holds, self.graph.users(tensor)))
+
+
+def is_refused(op: Op) -> bool:
+    return objection(DRIFT.refuses, as_shown(op)) is not None
+
+
+def lost_tensors(graph: Graph) -> dict[Tensor, Op]:
+    """Those that the app or the CPU reads and the GPU never writes, each with the reader that it is folded into."""
+    results = (tensor for op in graph.nodes() for tensor in op.outputs)
+    shared = [tensor for tensor in results if len(graph.users(tensor)) + (tensor in graph.exposed) > 1]
+    if not any(is_foldable(tensor, graph) for tensor in shared):
+        return {}
+    partition = partition_of(graph)
+    return {tensor: partition.users(tensor)[0] for tensor in shared if is_folded_away(tensor, partition)}
+
+
+def partition_of(graph: Graph) -> Partition:
+    """LiteRT has the GPU and the CPU take turns, each with all the ops that are ready. The GPU gets its longest turn.
+
+    The first op says who begins. Unless the GPU runs all of a graph, it is not given the DEQUANTIZE of a float16.
+    """
+    nodes = graph.nodes()
+    if not (refused := set(filter(is_refused, nodes))):
+        return Partition(graph, graph.__contains__)
+    refused.update(op for op in nodes if isinstance(op, Decode) and is_half_constant(op.outputs[0]))
+    turns: dict[Op, int] = {}  # the odd ones are the CPU's
+    first = last_effect = int(nodes[0] in refused)
+    for op in nodes:
+        ready = max([last_effect if op.has_effect else first, *(turns[pred] for pred in graph.preds(op))])
+        turns[op] = ready + (ready % 2 != (op in refused))
+        if op.has_effect:
+            last_effect = turns[op]
+    sizes = Counter(turn for op, turn in turns.items() if op not in refused)
+    longest = max(sorted(sizes), key=sizes.__getitem__, default=None)
+    return Partition(graph, lambda op: turns[op] == longest)
