@@ -50,14 +50,19 @@ def chained_to(tensors: Iterable[Tensor], graph: Edges) -> Collection[Tensor]:
     for _ in range(_LONGEST_PATH):
         near: list[Tensor] = []
         for tensor in latest:
-            if (writer := graph.producer(tensor)) and (_is_affine(writer) or _may_be_dropped(writer)):
+            if (writer := graph.producer(tensor)) and passes_folding_on(writer):
                 near += writer.input_tensors
-            if (reader := _only_user(tensor, graph)) and (_is_affine(reader) or _may_be_dropped(reader)):
+            if (reader := _only_user(tensor, graph)) and passes_folding_on(reader):
                 near += reader.outputs
         if not (latest := [tensor for tensor in near if not (tensor in found or isinstance(tensor, Const))]):
             break
         found.update(dict.fromkeys(latest))
     return found
+
+
+def passes_folding_on(op: Op) -> bool:
+    """Whether the ops on its two sides may still be folded into one."""
+    return _is_affine(op) or _may_be_dropped(op)
 
 
 def differs_from_own_padding(pad: Op | None, reader: Op, graph: Edges) -> bool:

@@ -154,6 +154,16 @@ def chain_far_from_the_rewrite():
     return [conv(ops.Sub(shifted(y), Const(0.0))), refused(y)]
 
 
+def fold_before_a_scale():
+    y = ops.Sub(conv(image()), randn(4))
+    return [scaled(y), refused(y)]
+
+
+def parallel_layers():
+    y = scaled(image())
+    return [Tanh(Add(conv(y), conv(y))), refused(y)]
+
+
 def siblings_before_a_residual():
     """As in BERT, whose queries, keys and values read what the sum after the attention reads too."""
     y = shifted(image(64))
@@ -167,6 +177,8 @@ HAZARDS = {
     read_by_duplicates: ("xnnpack", "merge_duplicates"),
     chain_that_becomes_a_layer: ("portable", "mul_add_to_depthwise"),
     chain_far_from_the_rewrite: ("portable", "remove_neutral_operand"),
+    fold_before_a_scale: ("portable", "fold_affine"),
+    parallel_layers: ("portable", "fuse_parallel_convs"),
     siblings_before_a_residual: ("xnnpack", "merge_sibling_convs"),
 }
 

@@ -9,9 +9,10 @@ from circlefuse.analysis.folded_pairs import (
     differs_from_own_padding,
     is_foldable,
     is_folded_away,
+    passes_folding_on,
     writes_infinity,
 )
-from circlefuse.ir import Const, Decline, Model, Op, Tensor, require
+from circlefuse.ir import Const, Decline, Graph, Model, Op, Tensor, require
 from circlefuse.ops import Concatenation, Pack, Pad, PadV2, Split, SplitV, Unpack
 from circlefuse.rewrite import Patch
 from circlefuse.rewrite.gates import Gate
@@ -38,9 +39,9 @@ class LostOutputGate(Gate):
 
     def check(self, patch: Patch) -> None:
         graph = self.model.graphs[patch.subgraph]
-        near = chained_to(patch.touched(), graph)
-        if len(patch.entering) == 1 and all(len(graph.users(t)) < 2 and t not in graph.exposed for t in near):
+        if patch.only_reweights and _stands_alone(patch.entering[0], graph):
             return
+        near = chained_to(patch.touched(), graph)
         if lost := self._lost(near, PatchedGraph(graph, patch)):
             before = self._lost(near, PatchedGraph(graph))
             for tensor in (tensor for tensor in lost if tensor not in before):
@@ -101,6 +102,12 @@ class FoldedPadGate(Gate):
 
 
 DRIFT_GATES = LostOutputGate, RejoinedSplitGate, FoldedPadGate
+
+
+def _stands_alone(layer: Op, graph: Graph) -> bool:
+    """Whether a layer that a patch reweights makes no new pair: it had its input to itself, and nothing folds back."""
+    has_siblings = len(graph.users(layer.input_tensors[0])) > 1
+    return not (has_siblings or any(map(passes_folding_on, graph.users(layer.outputs[0]))))
 
 
 def _folded_pads(ops: Sequence[Op], graph: PatchedGraph) -> int:
