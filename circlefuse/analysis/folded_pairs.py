@@ -62,7 +62,7 @@ def chained_to(tensors: Iterable[Tensor], graph: Edges) -> Collection[Tensor]:
 
 def passes_folding_on(op: Op) -> bool:
     """Whether the ops on its two sides may still be folded into one."""
-    return _is_affine(op) or _may_be_dropped(op)
+    return _is_affine(op) or _may_be_dropped(op) or _pads_an_image(op)
 
 
 def differs_from_own_padding(pad: Op | None, reader: Op, graph: Edges) -> bool:
@@ -125,7 +125,7 @@ def _before_chain(op: Op | None, graph: Edges) -> Op | None:
 
 def _after_chain(op: Op | None, graph: Edges) -> Op | None:
     for _ in range(_LONGEST_PATH):
-        if op is None or not (_is_affine(op) and _is_plain(op)):
+        if op is None or not ((_is_affine(op) or _pads_an_image(op)) and _is_plain(op)):
             break
         op = _reader(op.outputs[0], _only_user(op.outputs[0], graph), graph)
     return op
@@ -140,6 +140,13 @@ def _own_operand(op: Op, graph: Edges) -> Tensor | None:
 def _only_user(tensor: Tensor, graph: Edges) -> Op | None:
     users = graph.users(tensor)
     return next(iter(users)) if len(users) == 1 else None
+
+
+def _pads_an_image(op: Op) -> bool:
+    """Such a pad goes into a convolution first, and what stands before it can follow."""
+    if not (isinstance(op, ops.Pad) and op.type.rank == 4 and isinstance(op.paddings, Const)):
+        return False
+    return op.padded_axes.keys() <= {1, 2}
 
 
 def _is_plain(op: Op) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+from circlefuse.driver.hidden_faults import second_try
 from circlefuse.ir import Model
 from circlefuse.rewrite import Declined, Pipeline, Settings, rewrite
 from circlefuse.targets import TARGETS, Profile
@@ -15,6 +16,8 @@ def left_undone(source: Model, settings: Settings, offered: Pipeline, skip: Coll
     if source._copy_only is not None:
         return [Declined("every rule", 0, "the model", source._copy_only, None)]
     result, journal = rewrite(source, settings)
+    if stricter := second_try(source, result, settings):
+        result, journal = rewrite(source, stricter)
     return [*_with_target_flags(journal.declined, result, settings), *_opt_in(result, offered, settings, skip)]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from circlefuse.driver.hidden_faults import second_try
 from circlefuse.driver.memory import arena_size, goal_for, require_fit, with_activations, without_growth
 from circlefuse.driver.rewritten import Rewritten
 from circlefuse.driver.sram import with_sram, within_sram
@@ -65,7 +66,10 @@ class Runs:
                 size_of = partial(arena_size, runtime=target.runtime if self.verify else None, worker=worker)
                 outcome = without_growth(source, settings, rewritten, partial(_unchanged, source, verifier), size_of)
             else:
-                outcome = with_activations(source, rewritten(settings)) if has_goal else rewritten(settings)
+                outcome = rewritten(settings)
+                if stricter := second_try(source, outcome.model, settings):
+                    outcome = rewritten(stricter)
+                outcome = with_activations(source, outcome) if has_goal else outcome
         if limit is not None:
             require_fit(outcome, limit)
         return outcome

@@ -122,7 +122,7 @@ def fatal_operands(op: Op) -> str | None:
         case ops.SelectV2() if 0 < op.condition.type.rank < op.type.rank and op.condition.type.shape[0] != 1:
             return "its condition has a lower rank"
     if not isinstance(op, Decode) and any(
-        _is_dequantized(value) and value.type.rank < _FULL_RANK for value in op.input_tensors
+        is_dequantized(value) and value.type.rank < _FULL_RANK for value in op.input_tensors
     ):
         return "it reads a DEQUANTIZE of an integer constant with fewer than 4 dimensions"
     return None
@@ -132,7 +132,7 @@ def is_half_constant(value: Value | None) -> bool:
     return isinstance(value, Const) and value.source is not None and value.storage.type.dtype is FLOAT16
 
 
-def _is_dequantized(value: Value) -> bool:
+def is_dequantized(value: Value) -> bool:
     return isinstance(value, Const) and value.type.quant is None and value.storage.type.quant is not None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from circlefuse.analysis.folded_pairs import Edges, is_foldable, is_folded_away
-from circlefuse.ir import Decode, Graph, Op, Tensor
+from circlefuse.ir import INT8, Decode, Graph, Op, Tensor
 from circlefuse.rewrite.target import as_shown
 from circlefuse.targets.drift_faults import is_half_constant
 from circlefuse.targets.gpu_backends import DRIFT
@@ -28,6 +28,8 @@ class Partition:
 
 
 def is_refused(op: Op) -> bool:
+    if isinstance(op, Decode) and op.kind == "DEQUANTIZE" and op.stored.type.dtype is INT8:
+        return False  # that of weights is taken in any version
     return objection(DRIFT.refuses, as_shown(op)) is not None
 
 
@@ -41,7 +43,7 @@ def lost_tensors(graph: Graph) -> dict[Tensor, Op]:
     return {tensor: partition.users(tensor)[0] for tensor in shared if is_folded_away(tensor, partition)}
 
 
-def partition_of(graph: Graph) -> Partition:
+def partition_of(graph: Graph, is_refused: Callable[[Op], bool] = is_refused) -> Partition:
     """LiteRT has the GPU and the CPU take turns, each with all the ops that are ready. The GPU gets its longest turn.
 
     The first op says who begins. Unless the GPU runs all of a graph, it is not given the DEQUANTIZE of a float16.

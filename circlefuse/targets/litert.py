@@ -15,7 +15,7 @@ from circlefuse.targets import limits
 from circlefuse.targets.gates import COMMON_GATES
 from circlefuse.targets.gates.drift_pairs import DRIFT_GATES
 from circlefuse.targets.gates.portability import WrongNumbersGate
-from circlefuse.targets.gpu_backends import GPU_BACKENDS
+from circlefuse.targets.gpu_backends import DRIFT, GPU_BACKENDS
 from circlefuse.targets.profile import Profile
 from circlefuse.targets.table import Table
 from circlefuse.targets.work import precision_of, result_types
@@ -190,4 +190,5 @@ XNNPACK = Profile(
     runtime=litert.XNNPACK,
     # Such a model is often tried on a GPU too. It may be slow there, or not load, but must not be silently wrong.
     gates=(*COMMON_GATES, partial(WrongNumbersGate, backends=GPU_BACKENDS), *DRIFT_GATES),
+    gpu_faults=DRIFT.miscomputes,
 )

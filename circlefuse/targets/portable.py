@@ -10,7 +10,7 @@ from circlefuse.runtimes import litert
 from circlefuse.targets import limits
 from circlefuse.targets.gates.drift_pairs import DRIFT_GATES
 from circlefuse.targets.gates.portability import DelegateGate, ReleaseGate, RuntimeGate, WrongNumbersGate
-from circlefuse.targets.gpu_backends import GPU_BACKENDS
+from circlefuse.targets.gpu_backends import DRIFT, GPU_BACKENDS
 from circlefuse.targets.litert import BUILTIN, XNNPACK
 from circlefuse.targets.profile import Profile
 from circlefuse.targets.tflm import TFLM
@@ -77,4 +77,5 @@ PORTABLE = replace(
         ReleaseGate,
         *DRIFT_GATES,
     ),
+    gpu_faults=(*DRIFT.miscomputes, *DRIFT.fails_on),
 )

@@ -45,6 +45,8 @@ class Profile:
     gates: tuple[GateMaker, ...] = COMMON_GATES
     wants: Tag = Tag.NONE
     """Rules with any of these tags run for this target though they are opt-in."""
+    gpu_faults: tuple[Limit, ...] = ()
+    """Ops of the source that must stay off ML Drift's partition if they all are off it."""
 
     @property
     def has_arena(self) -> bool:

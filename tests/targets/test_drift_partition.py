@@ -42,9 +42,12 @@ def refused(x):
     return Opaque((x,), "LOCAL_RESPONSE_NORMALIZATION").typed(x.type)
 
 
-def padded_pair():
-    y = Pad(image(), Const(np.int32([[0, 0], [2, 0], [0, 1], [0, 0]])))
-    return [Conv2D(y, randn(4, 3, 3, 4), randn(4), padding=Padding.VALID), refused(y)]
+def padded(x):
+    return Pad(x, Const(np.int32([[0, 0], [2, 0], [0, 1], [0, 0]])))
+
+
+def window(x):
+    return Conv2D(x, randn(4, 3, 3, 4), randn(4), padding=Padding.VALID)
 
 
 def residual(tail=0):
@@ -60,7 +63,8 @@ def waiting(is_cpu_first):
 LOST = {
     "layer and scale": lambda: [scaled(y := conv(image())), refused(y)],
     "shift and layer": lambda: [conv(y := shifted(image())), refused(y)],
-    "pad and window": padded_pair,
+    "pad and window": lambda: [window(y := padded(image())), refused(y)],
+    "scale, pad and layer": lambda: [window(padded(y := scaled(image()))), refused(y)],
     "chain before a layer": lambda: [conv(shifted(y := scaled(image()))), refused(y)],
     "chain after a layer": lambda: [shifted(y := scaled(conv(image()))), refused(y)],
     "two in a chain": lambda: [shifted(z := scaled(y := conv(image()))), refused(y), refused(z)],
@@ -80,6 +84,8 @@ KEPT = {
 MODELS = {name: lambda build=build: model_of(build()) for name, build in (LOST | KEPT).items()} | {
     "quantized": lambda: model_of([scaled(y := conv(image())), ops.Squeeze(y, (0,))], encoding="int8"),
     "weights that wait for the CPU": lambda: model_of(LOST["pad and window"](), encoding="float16"),
+    "weights in another partition": lambda: model_of(tanh(conv(refused(image())), 4), encoding="weight-only"),
+    "weights in the partition": lambda: model_of(refused(conv(image())), encoding="weight-only"),
 }
 
 

@@ -5,6 +5,7 @@ from functools import cache, partial
 from typing import TypeAlias
 
 from circlefuse.analysis.folded_pairs import (
+    Edges,
     chained_to,
     differs_from_own_padding,
     is_foldable,
@@ -85,7 +86,7 @@ class RejoinedSplitGate(Gate):
         graph = self.model.graphs[patch.subgraph]
         before = PatchedGraph(graph)
         after = PatchedGraph(graph, patch)
-        is_no_worse = _rejoins(changed, after) <= _rejoins(patch.leaving, before)
+        is_no_worse = rejoins(changed, after) <= rejoins(patch.leaving, before)
         require(is_no_worse, f"{NOT_PORTABLE}: {DRIFT.name} would take the joined parts of a split for the whole")
 
 
@@ -96,12 +97,14 @@ class FoldedPadGate(Gate):
 
     def check(self, patch: Patch) -> None:
         graph = self.model.graphs[patch.subgraph]
-        if folded := _folded_pads(patch.entering, PatchedGraph(graph, patch)):
-            is_no_worse = folded <= _folded_pads(patch.leaving, PatchedGraph(graph))
+        if folded := folded_pads(patch.entering, PatchedGraph(graph, patch)):
+            is_no_worse = folded <= folded_pads(patch.leaving, PatchedGraph(graph))
             require(is_no_worse, f"{NOT_PORTABLE}: {DRIFT.name} would lose the value of a pad")
 
 
 DRIFT_GATES = LostOutputGate, RejoinedSplitGate, FoldedPadGate
+PAIRING_OPS = Pad, PadV2, Split, SplitV, Unpack
+"""Each pair that `folded_pads` and `rejoins` count holds one of these."""
 
 
 def _stands_alone(layer: Op, graph: Graph) -> bool:
@@ -110,23 +113,23 @@ def _stands_alone(layer: Op, graph: Graph) -> bool:
     return not (has_siblings or any(map(passes_folding_on, graph.users(layer.outputs[0]))))
 
 
-def _folded_pads(ops: Sequence[Op], graph: PatchedGraph) -> int:
+def folded_pads(ops: Sequence[Op], graph: Edges) -> int:
     """How many pads, among these ops and those before them, ML Drift would get wrong with their readers."""
     pads = {pad for op in ops for pad in (op, *map(graph.producer, op.input_tensors)) if isinstance(pad, Pad | PadV2)}
     readers = ((pad, graph.users(pad.outputs[0])) for pad in pads)
     return sum(
-        writes_infinity(pad, users) or (len(users) == 1 and differs_from_own_padding(pad, users[0], graph))
+        writes_infinity(pad, users) or (len(users) == 1 and differs_from_own_padding(pad, next(iter(users)), graph))
         for pad, users in readers
     )
 
 
-def _rejoins(ops: Sequence[Op], graph: PatchedGraph) -> int:
+def rejoins(ops: Sequence[Op], graph: Edges) -> int:
     """How many joins, among these ops and the readers of these splits, put one split's parts together otherwise."""
     readers = (user for op in ops if isinstance(op, _Cut) for part in op.outputs for user in graph.users(part))
     return sum(_rearranges_split(op, graph) for op in {*ops, *readers} if isinstance(op, _Join))
 
 
-def _rearranges_split(join: _Join, graph: PatchedGraph) -> bool:
+def _rearranges_split(join: _Join, graph: Edges) -> bool:
     cut, *others = {graph.producer(part) for part in join.input_tensors}
     if others or not isinstance(cut, _Cut) or len(set(join.parts)) < max(len(join.parts), 2):
         return False
