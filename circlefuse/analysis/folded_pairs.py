@@ -65,6 +65,18 @@ def passes_folding_on(op: Op) -> bool:
     return _is_affine(op) or _may_be_dropped(op) or _pads_an_image(op)
 
 
+def widens(op: Op) -> bool:
+    """Whether it is a float MUL or ADD that makes several channels of one, by a constant."""
+    if not (_is_affine(op) and op.is_ranked and op.type.shape[-1:] > (1,)) or op.type.quant:
+        return False
+    return any(not isinstance(x, Const) and x.type.shape[-1:] == (1,) for x in op.input_tensors)
+
+
+def widens_a_layer(op: Op, graph: Edges) -> bool:
+    """Whether such an op goes into the layer before or after it, which then has one channel where it needs more."""
+    return widens(op) and (_is_layer(_before_chain(op, graph)) or _is_layer(_after_chain(op, graph)))
+
+
 def differs_from_own_padding(pad: Op | None, reader: Op, graph: Edges) -> bool:
     """Whether `reader` has a way to pad what `pad` does, and would compute something else by it.
 

@@ -12,6 +12,7 @@ from circlefuse.targets.gates.hidden_faults import Faults, HiddenFaultGate
 def second_try(source: Model, result: Model, settings: Settings) -> Settings | None:
     """The settings to rewrite the source with again, or None if the result can stand."""
     limits = as_profile(settings.target).gpu_faults
-    if not (limits and (faults := Faults(limits)).are_exposed(source, result)):
+    faults = Faults(limits)
+    if not (limits and any(map(faults.exposed, source.graphs, result.graphs))):
         return None
     return replace(settings, gates=(*settings.gates, partial(HiddenFaultGate, faults=faults)))

@@ -117,6 +117,8 @@ def fatal_operands(op: Op) -> str | None:
             return "it has one tensor twice"
         case ops.Linear() if not isinstance(op.bias, Const | None):
             return "its bias is computed"
+        case ops.DepthwiseConv2D() if op.depth_multiplier > 1 and _are_computed(op.weights):
+            return "it has a depth multiplier, and its weights are computed or dequantized"
         case ops.PadV2() if op.type.dtype is INT32:
             return "it pads integers"
         case ops.SelectV2() if 0 < op.condition.type.rank < op.type.rank and op.condition.type.shape[0] != 1:
@@ -134,6 +136,10 @@ def is_half_constant(value: Value | None) -> bool:
 
 def is_dequantized(value: Value) -> bool:
     return isinstance(value, Const) and value.type.quant is None and value.storage.type.quant is not None
+
+
+def _are_computed(weights: Value) -> bool:
+    return not isinstance(weights, Const) or is_dequantized(weights)
 
 
 def _has_batch_of(x: Value, shape: Shape) -> bool:

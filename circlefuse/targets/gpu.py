@@ -7,7 +7,8 @@ from circlefuse.ir import Op
 from circlefuse.ops import Composite, Split, SplitV, Unpack
 from circlefuse.rewrite import Tag
 from circlefuse.runtimes.accelerators import GPU_IF_PRESENT, Accelerator
-from circlefuse.targets.gates.drift_pairs import LostOutputGate
+from circlefuse.targets.drift_pairs import WIDENING
+from circlefuse.targets.gates.drift_pairs import LostOutputGate, PairGate
 from circlefuse.targets.gates.portability import RuntimeGate
 from circlefuse.targets.gpu_backends import CLASSIC, DRIFT
 from circlefuse.targets.portable import GENERIC
@@ -48,8 +49,13 @@ _DRIFT_ALONE = Profile(
     wants=Tag.HALF_PRECISION | Tag.WIDENS_INT16 | Tag.AVOIDS_GPU_FAULTS,
     runtime=GPU_IF_PRESENT,
     meter=Accelerator("gpu"),
-    # An op that the GPU lacks may give way to another that it lacks, so the CPU must have a kernel for that one.
-    gates=(*GENERIC.gates, LostOutputGate, partial(RuntimeGate, target=GENERIC, name="LiteRT")),
+    gates=(
+        *GENERIC.gates,
+        LostOutputGate,
+        partial(PairGate, pairs=[WIDENING]),
+        # An op that the GPU lacks may give way to another that it lacks, so the CPU must have a kernel for that one.
+        partial(RuntimeGate, target=GENERIC, name="LiteRT"),
+    ),
 )
 # What only the classic delegate lacks is a fallback: it gives way to an equal form, unless that is much slower.
 GPU = replace(

@@ -46,7 +46,7 @@ class Profile:
     wants: Tag = Tag.NONE
     """Rules with any of these tags run for this target though they are opt-in."""
     gpu_faults: tuple[Limit, ...] = ()
-    """Ops of the source that must stay off ML Drift's partition if they all are off it."""
+    """Ops beyond these must not come into ML Drift's partition, where the source keeps them out of it."""
 
     @property
     def has_arena(self) -> bool:

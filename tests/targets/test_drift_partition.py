@@ -9,6 +9,7 @@ from circlefuse import explain, ops, optimize
 from circlefuse.ir import Const, Opaque
 from circlefuse.ops import Activation, Add, Conv2D, Mul, Pad, Padding, Tanh, reshape
 from circlefuse.passes.lost_tensors import LOST_TENSORS
+from circlefuse.runtimes.worker import RunError
 from circlefuse.targets import TARGETS
 from circlefuse.targets.drift_partition import lost_tensors, partition_of
 from circlefuse.targets.gates.drift_pairs import LostOutputGate
@@ -94,7 +95,10 @@ def loses(model):
 
 
 def is_right(model):
-    return run_on_gpu(model)[1]
+    try:
+        return run_on_gpu(model)[1]
+    except RunError:
+        return False
 
 
 def ungated(name):
@@ -173,7 +177,7 @@ def parallel_layers():
 def siblings_before_a_residual():
     """As in BERT, whose queries, keys and values read what the sum after the attention reads too."""
     y = shifted(image(64))
-    return Add(y, refused(ops.Mean(Mul(conv(y), conv(y)), ops.vector((3,)), True)))
+    return Add(y, refused(ops.Mean(Mul(Tanh(conv(y)), Tanh(conv(y))), ops.vector((3,)), True)))
 
 
 # A model that is right on the GPU, a target, and the rule that would make it wrong.

@@ -93,6 +93,11 @@ MARGINS = Const(np.int32([[0, 0], [0, 0], [1, 2], [0, 0]]))
 
 # Forms that ML Drift refuses, fails on or gets wrong, each with a word of the reason and the encoding that shows it.
 FAULTS = {
+    "multiplier with decoded weights": (
+        lambda: ops.DepthwiseConv2D(Tanh(tensor(1, 6, 6, 4)), int8(1, 3, 3, 8).decoded(), randn(8)),
+        "depth multiplier",
+        "float32",
+    ),
     "constant matrix": (lambda: Add(tensor(5, 6), randn(5, 6)), "varies along", "float32"),
     "constant vector": (lambda: Mul(tensor(6), randn(6)), "varies along", "float32"),
     "constant of higher rank": (lambda: Mul(tensor(5, 6), randn(1, 1, 6)), "another first axis", "float32"),

@@ -6,7 +6,6 @@ import pytest
 
 from circlefuse import explain, ops, optimize
 from circlefuse.ir import Const
-from circlefuse.runtimes.worker import RunError
 from circlefuse.targets import TARGETS
 from circlefuse.testing import model_of, randn, tensor
 from tests.targets.test_drift_partition import applied, conv, image, is_right, refused, scaled, tanh
@@ -20,6 +19,11 @@ def steep(x):
 def swapped_halves(x):
     halves = ops.Split(Const(2), x, num_splits=2)
     return ops.Concatenation((halves.result(1), halves.result(0)), 2)
+
+
+def gated(x):
+    halves = ops.Split(Const(2), x, num_splits=2)
+    return ops.Mul(ops.Logistic(halves.result(0)), halves.result(1))
 
 
 def pooled_ones(x):
@@ -50,6 +54,7 @@ def in_the_shorter_partition():
 HIDDEN = {
     "an op": lambda: behind_a_squeeze(steep),
     "a split and its join": lambda: behind_a_squeeze(swapped_halves),
+    "a split and its gate": lambda: behind_a_squeeze(gated),
     "a pad and its pool": lambda: behind_a_squeeze(pooled_ones),
     "another partition": in_the_shorter_partition,
 }
@@ -65,7 +70,7 @@ def careless(name):
 
 
 def is_held_back(model, target):
-    return any("would take over ops that it gets wrong" in entry.reason for entry in explain(model, target=target))
+    return any("accelerator would then" in entry.reason for entry in explain(model, target=target))
 
 
 @pytest.mark.parametrize(("name", "target"), [*((name, "portable") for name in HIDDEN), ("an op", "xnnpack")])
@@ -95,8 +100,7 @@ def test_only_portable_keeps_a_model_loading():
 def test_ml_drift_fails_only_without_the_second_try():
     source = dense_on_decoded_weights()
     assert is_right(rewritten(source).model)
-    with pytest.raises(RunError):
-        is_right(rewritten(source, careless("portable")).model)
+    assert not is_right(rewritten(source, careless("portable")).model)
 
 
 @pytest.mark.parametrize(

@@ -153,7 +153,7 @@ def test_explain_names_a_target_that_takes_the_form():
 @pytest.mark.parametrize("build", [merged_heads, scores])
 def test_xnnpack_makes_nothing_that_a_gpu_miscomputes(build):
     rule, _ = HAZARDS[build]
-    ungated = replace(TARGETS["xnnpack"], gates=GENERIC.gates)
+    ungated = replace(TARGETS["xnnpack"], gates=GENERIC.gates, gpu_faults=())
     assert rule in applied(build(), target=ungated) - applied(build(), target="xnnpack")
 
 

@@ -37,6 +37,7 @@ PAIRS: tuple[Rule, ...] = (
     pairs.pool_padding_apart,
     pairs.join_padding,
     pairs.join_infinite_padding,
+    pairs.tile_widened_operand,
 )
 """For ops that a target has, and gets wrong one after the other."""
 

@@ -1,4 +1,4 @@
-"""Ops that a GPU would fold into one, and so lose an output or the value of a pad."""
+"""Ops that a GPU would fold into one, and so lose an output, channels or the value of a pad."""
 
 from dataclasses import replace
 from typing import TypeAlias
@@ -6,10 +6,12 @@ from typing import TypeAlias
 import numpy as np
 
 from circlefuse import ops
-from circlefuse.analysis.folded_pairs import differs_from_own_padding, is_folded_away, writes_infinity
+from circlefuse.analysis.folded_pairs import differs_from_own_padding, is_folded_away, widens_a_layer, writes_infinity
 from circlefuse.ir import FLOAT32, Const, Graph, Op, Value, constant, require
 from circlefuse.rewrite import Match, Replacement, Tag, rule
+from circlefuse.rules.common.affine import split_constant
 from circlefuse.rules.common.padding import padded
+from circlefuse.rules.common.readers import substituted
 from circlefuse.rules.lowering.padding import as_concatenation
 from circlefuse.rules.lowering.pools import as_depthwise
 
@@ -72,6 +74,17 @@ def join_infinite_padding(pad: ops.PadV2, m: Match) -> Value:
     """pad(x, −∞), unless only a max pool reads it  ⇒  concat(−∞, x, −∞)"""
     require(writes_infinity(pad, m.readers(pad.outputs[0])))
     return as_concatenation(pad)
+
+
+@rule(exact=True, opt_in=True, when=widens_a_layer, tags=Tag.AVOIDS_GPU_FAULTS)
+def tile_widened_operand(op: ops.Add | ops.Mul, m: Match) -> Value:
+    """x·c beside a layer, where x has one channel and c has several  ⇒  tile(x)·c
+
+    Also x + c, as where a grey image is normalized for a network that takes three channels.
+    """
+    x, const = split_constant(op)
+    copies = ops.Tile(x, ops.vector((*[1] * (x.type.rank - 1), const.type.shape[-1])))
+    return substituted(op, {x: copies})
 
 
 def _loses_its_output(op: Op, graph: Graph) -> bool:

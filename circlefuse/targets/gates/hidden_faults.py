@@ -7,13 +7,13 @@ longest makes another the GPU's.
 from collections.abc import Sequence
 from functools import cache, partial
 
-from circlefuse.ir import Graph, Model, Op, Tensor, require
+from circlefuse.ir import Decline, Graph, Model, Op, Tensor
 from circlefuse.rewrite import Patch
 from circlefuse.rewrite.gates import Gate
 from circlefuse.rewrite.target import as_shown
 from circlefuse.targets.drift_faults import is_dequantized
+from circlefuse.targets.drift_pairs import PAIRS, may_pair
 from circlefuse.targets.drift_partition import Partition, is_refused, partition_of
-from circlefuse.targets.gates.drift_pairs import PAIRING_OPS, folded_pads, rejoins
 from circlefuse.targets.gates.portability import NOT_PORTABLE
 from circlefuse.targets.gpu_backends import DRIFT
 from circlefuse.targets.profile import Limit, objection
@@ -26,21 +26,23 @@ class Faults:
         self._objection = cache(partial(objection, limits))
         self._is_refused = cache(is_refused)
 
-    def reach_the_gpu(self, graph: Graph) -> bool:
-        if not any(self._is_faulty(op) or isinstance(op, PAIRING_OPS) for op in graph.nodes()):
-            return False
+    def on_the_gpu(self, graph: Graph) -> set[str]:
+        """What would go wrong in ML Drift's partition."""
+        if not any(self._fault(op) or may_pair(op) for op in graph.nodes()):
+            return set()
         partition = partition_of(graph, self._is_refused)
         ops = list(filter(partition.holds, graph.nodes()))
-        if any(self._is_faulty(op) and self._is_faulty(_as_given(op, partition)) for op in ops):
-            return True
-        return bool(rejoins(ops, partition) or folded_pads(ops, partition))
+        faults = {self._fault(_as_given(op, partition)) for op in ops if self._fault(op)}
+        return set(filter(None, faults)) | {mistake for count, mistake in PAIRS if count(ops, partition)}
 
-    def are_exposed(self, source: Model, result: Model) -> bool:
-        pairs = zip(source.graphs, result.graphs, strict=True)
-        return any(self.reach_the_gpu(after) and not self.reach_the_gpu(before) for before, after in pairs)
+    def exposed(self, before: Graph, after: Graph) -> set[str]:
+        """The kinds of fault that are new on the GPU. One that was there before may have been harmless."""
+        faults = self.on_the_gpu(after)
+        return faults and faults - self.on_the_gpu(before)
 
-    def _is_faulty(self, op: Op) -> bool:
-        return self._objection(as_shown(op)) is not None
+    def _fault(self, op: Op) -> str | None:
+        reason = self._objection(as_shown(op))
+        return reason and f"take over a {op.kind} that it gets wrong, since {reason}"
 
 
 def _as_given(op: Op, partition: Partition) -> Op:
@@ -61,7 +63,5 @@ class HiddenFaultGate(Gate):
         before = self.model.graphs[patch.subgraph]
         after = before._copy()
         patch.apply(after)
-        require(
-            patch.forced or not self._faults.reach_the_gpu(after) or self._faults.reach_the_gpu(before),
-            f"{NOT_PORTABLE}: {DRIFT.name} would take over ops that it gets wrong, and that now run on the CPU",
-        )
+        if not patch.forced and (faults := self._faults.exposed(before, after)):
+            raise Decline(f"{NOT_PORTABLE}: {DRIFT.name} would then {min(faults)}")

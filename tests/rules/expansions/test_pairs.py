@@ -12,6 +12,7 @@ from circlefuse.ir import Const
 from circlefuse.ops import Activation, Add, AveragePool2D, Concatenation, Conv2D, MaxPool2D, Pad, Padding, PadV2
 from circlefuse.rewrite import Legalize
 from circlefuse.rules.expansions import PAIRS
+from circlefuse.rules.simplify.broadcasts import remove_broadcast
 from circlefuse.rules.simplify.identities import remove_neutral_operand
 from circlefuse.testing import applies, declines, model_of, randn, tensor
 from tests.targets.test_gpu import runs_whole_and_right
@@ -99,6 +100,48 @@ def test_no_rewrite_brings_such_a_pair_together(target):
 
     declines(remove_neutral_operand, apart(padded()), because="the value of a pad", target=target)
     applies(remove_neutral_operand, apart(padded(x=rectified())), target=target)
+
+
+def grey():
+    return ops.Tanh(tensor(1, 6, 6, 1))
+
+
+def thin(x):
+    return Conv2D(x, randn(1, 3, 3, 4), randn(1))
+
+
+WIDENED = {
+    "scale before a layer": lambda: conv(ops.Mul(grey(), randn(4))),
+    "shift before a layer": lambda: pointwise(Add(randn(1, 1, 1, 4), grey())),
+    "chain before a layer": lambda: conv(Add(ops.Mul(grey(), randn(4)), randn(4))),
+    "scale after a layer": lambda: ops.Mul(thin(tensor(1, 6, 6, 4)), randn(3)),
+}
+
+
+@pytest.mark.parametrize("name", WIDENED)
+def test_a_single_channel_is_tiled_for_a_constant_beside_a_layer(name):
+    assert ops.Tile in map(type, applies(PART, WIDENED[name]()).ops())
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", WIDENED)
+def test_ml_drift_loses_the_channels_unless_they_are_tiled(name):
+    source = model_of(WIDENED[name]())
+    assert not runs_whole_and_right(source)
+    assert runs_whole_and_right(optimize(source, target="gpu", verify=False).model)
+
+
+@pytest.mark.parametrize("target", ["portable", "xnnpack", "gpu"])
+def test_the_copies_of_a_grey_image_stay_only_before_a_layer(target):
+    def normalized():
+        return ops.Mul(Concatenation((grey(),) * 4, 3), randn(4))
+
+    declines(remove_broadcast, conv(normalized()), because="the channels that a constant adds", target=target)
+    applies(remove_broadcast, ops.Tanh(normalized()), target=target)
+
+
+def test_a_constant_may_add_channels_away_from_a_layer():
+    declines(PART, conv(ops.Tanh(ops.Mul(grey(), randn(4)))))
 
 
 LOST = {
