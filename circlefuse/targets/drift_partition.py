@@ -33,14 +33,14 @@ def is_refused(op: Op) -> bool:
     return objection(DRIFT.refuses, as_shown(op)) is not None
 
 
-def lost_tensors(graph: Graph) -> dict[Tensor, Op]:
-    """Those that the app or the CPU reads and the GPU never writes, each with the reader that it is folded into."""
-    results = (tensor for op in graph.nodes() for tensor in op.outputs)
-    shared = [tensor for tensor in results if len(graph.users(tensor)) + (tensor in graph.exposed) > 1]
-    if not any(is_foldable(tensor, graph) for tensor in shared):
-        return {}
+def losing_pairs(graph: Graph) -> list[tuple[Op, Op]]:
+    """The writer and the reader on the GPU of each tensor that is folded away, though the app or the CPU reads it."""
+    results = ((op, tensor) for op in graph.nodes() for tensor in op.outputs)
+    shared = [(op, tensor) for op, tensor in results if len(graph.users(tensor)) + (tensor in graph.exposed) > 1]
+    if not any(is_foldable(tensor, graph) for _, tensor in shared):
+        return []
     partition = partition_of(graph)
-    return {tensor: partition.users(tensor)[0] for tensor in shared if is_folded_away(tensor, partition)}
+    return [(op, partition.users(tensor)[0]) for op, tensor in shared if is_folded_away(tensor, partition)]
 
 
 def partition_of(graph: Graph, is_refused: Callable[[Op], bool] = is_refused) -> Partition:

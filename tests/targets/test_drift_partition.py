@@ -11,7 +11,7 @@ from circlefuse.ops import Activation, Add, Conv2D, Mul, Pad, Padding, Tanh, res
 from circlefuse.passes.lost_tensors import LOST_TENSORS
 from circlefuse.runtimes.worker import RunError
 from circlefuse.targets import TARGETS
-from circlefuse.targets.drift_partition import lost_tensors, partition_of
+from circlefuse.targets.drift_partition import losing_pairs, partition_of
 from circlefuse.targets.gates.drift_pairs import LostOutputGate
 from circlefuse.testing import applies, declines, model_of, randn, tensor
 from tests.targets.test_gpu import run_on_gpu
@@ -91,7 +91,7 @@ MODELS = {name: lambda build=build: model_of(build()) for name, build in (LOST |
 
 
 def loses(model):
-    return bool(lost_tensors(model.graphs[0]))
+    return bool(losing_pairs(model.graphs[0]))
 
 
 def is_right(model):
@@ -251,12 +251,18 @@ def joined_before_an_output():
     return [scaled(y), y]
 
 
-MOVED_BORDERS = [shrinking_partition, joined_partitions, joined_before_an_output]
+def chain_that_only_seems_to_fold():
+    """The gate takes the tensor for lost already. It is only once the two ops before it are a layer."""
+    y = shifted(scaled(image()))
+    return [conv(Add(y, y)), refused(y)]
+
+
+UNFORESEEN = [shrinking_partition, joined_partitions, joined_before_an_output, chain_that_only_seems_to_fold]
 
 
 @pytest.mark.parametrize("target", ["portable", "xnnpack"])
-@pytest.mark.parametrize("build", MOVED_BORDERS)
-def test_a_pair_that_rewrites_elsewhere_bring_to_the_gpu_is_parted(build, target):
+@pytest.mark.parametrize("build", UNFORESEEN)
+def test_a_pair_that_the_gate_could_not_foresee_is_parted(build, target):
     result = optimize(model_of(build()), target=target)
     assert applied(result)[-1] == "copy_for_the_cpu"
     assert not loses(result.model)
@@ -264,7 +270,7 @@ def test_a_pair_that_rewrites_elsewhere_bring_to_the_gpu_is_parted(build, target
 
 
 @needs_gpu
-@pytest.mark.parametrize("build", MOVED_BORDERS)
+@pytest.mark.parametrize("build", UNFORESEEN)
 def test_ml_drift_is_wrong_only_without_that_copy(build):
     source = model_of(build())
     assert is_right(source)

@@ -106,7 +106,7 @@ def copy_for_the_cpu(op: _Foldable, m: Match, *, reader: Op) -> Replacement:
     """y = f(x), which g reads on a GPU and the app or an op on the CPU  ⇒  y = a copy of f(x), and g reads f(x)
 
     A GPU that folds f and g into one does not count the readers outside its partition. Unless the target is `gpu`,
-    this mends only what other rewrites have brought about, by moving the border of the partition.
+    this parts only a pair that other rewrites have changed, or have brought to the GPU.
     """
     return _copied(op, m.take(reader))
 

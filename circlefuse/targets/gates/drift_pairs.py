@@ -84,5 +84,5 @@ DRIFT_GATES = LostOutputGate, partial(PairGate, pairs=PAIRS)
 
 def _stands_alone(layer: Op, graph: Graph) -> bool:
     """Whether a layer that a patch reweights makes no new pair: it had its input to itself, and nothing folds back."""
-    has_siblings = len(graph.users(layer.input_tensors[0])) > 1
+    has_siblings = any(len(graph.users(x)) > 1 for x in layer.input_tensors if not isinstance(x, Const))
     return not (has_siblings or any(map(passes_folding_on, graph.users(layer.outputs[0]))))
