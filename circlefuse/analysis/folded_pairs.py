@@ -137,10 +137,14 @@ def _before_chain(op: Op | None, graph: Edges) -> Op | None:
 
 def _after_chain(op: Op | None, graph: Edges) -> Op | None:
     for _ in range(_LONGEST_PATH):
-        if op is None or not ((_is_affine(op) or _pads_an_image(op)) and _is_plain(op)):
+        if op is None or not (_is_affine(op) and _is_plain(op)):
             break
-        op = _reader(op.outputs[0], _only_user(op.outputs[0], graph), graph)
-    return op
+        op = _next(op, graph)
+    return _next(op, graph) if op and _pads_an_image(op) and _is_plain(op) else op
+
+
+def _next(op: Op, graph: Edges) -> Op | None:
+    return _reader(op.outputs[0], _only_user(op.outputs[0], graph), graph)
 
 
 def _own_operand(op: Op, graph: Edges) -> Tensor | None:

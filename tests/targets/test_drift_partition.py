@@ -80,6 +80,7 @@ KEPT = {
     "pair on the CPU": lambda: residual(tail=6),
     "reader that the CPU is done for": lambda: waiting(is_cpu_first=True),
     "reshape": lambda: [scaled(reshape(y := conv(image()), (1, 36, 4))), refused(y)],
+    "scale behind a pad": lambda: [window(scaled(padded(y := scaled(image())))), refused(y)],
     "no layer": lambda: [shifted(y := scaled(image())), refused(y)],
 }
 MODELS = {name: lambda build=build: model_of(build()) for name, build in (LOST | KEPT).items()} | {

@@ -38,6 +38,12 @@ def dense_on_decoded_weights():
     return model_of(tanh(ops.FullyConnected(y, randn(4, 4), keep_num_dims=True), 4), encoding="weight-only")
 
 
+def dense_after_the_longer_partition():
+    """Folds shorten the second partition, and the GPU then gets the first, with the DEQUANTIZE."""
+    y = ops.FullyConnected(refused(image()), randn(4, 4), keep_num_dims=True)
+    return model_of(ops.Relu(scaled(scaled(y))), encoding="weight-only")
+
+
 def behind_a_squeeze(fault):
     """ML Drift has no SQUEEZE, and takes the RESHAPE that it becomes."""
     return model_of(fault(ops.Tanh(ops.Squeeze(scaled(conv(tanh(tensor(1, 1, 36, 4), 6))), (1,)))))
@@ -90,15 +96,21 @@ def test_ml_drift_is_wrong_only_without_the_second_try(name):
     assert not is_right(rewritten(source, careless("portable")).model)
 
 
-def test_only_portable_keeps_a_model_loading():
-    source = dense_on_decoded_weights()
+fatal = pytest.mark.parametrize("build", [dense_on_decoded_weights, dense_after_the_longer_partition])
+
+
+@fatal
+def test_only_portable_keeps_a_model_loading(build):
+    source = build()
     assert is_held_back(source, "portable")
     assert not is_held_back(source, "xnnpack")
 
 
 @needs_gpu
-def test_ml_drift_fails_only_without_the_second_try():
-    source = dense_on_decoded_weights()
+@fatal
+def test_ml_drift_fails_only_without_the_second_try(build):
+    source = build()
+    assert is_right(source)
     assert is_right(rewritten(source).model)
     assert not is_right(rewritten(source, careless("portable")).model)
 

@@ -7,7 +7,7 @@ longest makes another the GPU's.
 from collections.abc import Sequence
 from functools import cache, partial
 
-from circlefuse.ir import Decline, Graph, Model, Op, Tensor
+from circlefuse.ir import Decline, Decode, Graph, Model, Op, Tensor
 from circlefuse.rewrite import Patch
 from circlefuse.rewrite.gates import Gate
 from circlefuse.rewrite.target import as_shown
@@ -32,7 +32,9 @@ class Faults:
             return set()
         partition = partition_of(graph, self._is_refused)
         ops = list(filter(partition.holds, graph.nodes()))
-        faults = {self._fault(_as_given(op, partition)) for op in ops if self._fault(op)}
+        # A DEQUANTIZE that fails does so wherever its reader runs, though the limits blame the reader.
+        readers = [reader for op in ops if isinstance(op, Decode) for reader in graph.succs(op)]
+        faults = {self._fault(_as_given(op, partition)) for op in (*ops, *readers) if self._fault(op)}
         return set(filter(None, faults)) | {mistake for count, mistake in PAIRS if count(ops, partition)}
 
     def exposed(self, before: Graph, after: Graph) -> set[str]:
