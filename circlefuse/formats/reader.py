@@ -98,7 +98,9 @@ class _Reader:
         signatures = list(map(self._read_signature, wire.pop("signature_defs", ())))
         for graph in graphs:
             self._restore_records(graph)
-            self._reasons_to_copy += [f"it is not in execution order: {fault}" for fault in order_faults(graph)][:1]
+            if fault := next(order_faults(graph), None):
+                self._reasons_to_copy.append(f"it is not in execution order: {fault}")
+                _drop_records(graph)
             find_spare_tensors(graph)
         wire["source_codes"] = [(code.kind, code.version) for code in self._codes.values()]
         wire["unused_buffers"] = [blob for blob in self._blobs.values() if blob not in self._used_blobs]
@@ -277,6 +279,15 @@ class _Reader:
         read = [*(port for port in inputs if port.tensor not in graph.inputs), *outputs]
         assign(graph, exposed=graph.exposed.union(port.tensor for port in read))
         return Signature(wire.pop("signature_key", ""), index, inputs, outputs, wire)
+
+
+def _drop_records(graph: Graph) -> None:
+    """An op that was checked before its operand's type was settled may be ill-formed after all."""
+    for op in graph.nodes():
+        if not isinstance(op, Opaque | Decode | Composite):
+            opaque = Opaque(op.inputs, op.kind, op.has_effect)
+            assign(opaque, outputs=op.outputs, _wire=op._wire, version=op.version, origin=op.origin)
+            graph._replace([op], {opaque: graph.position(op)})
 
 
 def _decodes(inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> bool:

@@ -126,6 +126,8 @@ class Squeeze(Reshaping):
     def infer_shape(self, shape: Shape) -> Shape:
         require(self.squeeze_dims or DYNAMIC not in shape)
         axes = self.axes
+        if any(shape[axis] not in (1, DYNAMIC) for axis in axes):
+            raise ValueError("an axis that it drops is not of size 1")
         return tuple(d for i, d in enumerate(shape) if (i not in axes if axes else d != 1))
 
     def axis_map(self) -> AxisMap:

@@ -11,6 +11,7 @@ from circlefuse.ir import (
     Array,
     AxisMap,
     AxisMove,
+    Const,
     DType,
     Op,
     Shape,
@@ -101,6 +102,9 @@ class Cumsum(Op):
     reverse: bool = False
 
     def infer(self) -> TensorType:
+        if isinstance(self.axis, Const):
+            (axis,) = integers(self.axis)
+            normalized(axis, self.x.type.rank)
         return self.x.type
 
     @property

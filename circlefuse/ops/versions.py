@@ -91,7 +91,7 @@ def _required_version(op: Op) -> int:
                 return version
         return 1
     operands = (op.a,) if isinstance(op, _SELECTIONS) else op.data_operands
-    if not operands:
+    if not operands or (isinstance(op, Opaque) and not op.outputs):
         return 1
     type = operands[0].type
     of_result = _by_type(op.kind, op.type) if isinstance(op, ops.Conversion) else 1

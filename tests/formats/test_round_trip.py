@@ -259,3 +259,4 @@ def test_a_model_out_of_execution_order_is_left_as_it_is():
     model = b.small_model()
     model.subgraphs[0].operators.reverse()
     assert "execution order" in circlefuse.optimize(b.pack(model)).notes[0]
+    assert all(isinstance(op, Opaque) for op in circlefuse.load(b.pack(model)).compute_ops())

@@ -7,30 +7,38 @@ import pytest
 
 import circlefuse
 from circlefuse import ModelError
+from circlefuse.driver.hidden_faults import second_try
 from circlefuse.formats.dialect import TFLITE
 from circlefuse.formats.encoder import Encoder
 from circlefuse.formats.files import joined
 from circlefuse.formats.options import options_of
-from circlefuse.ir import FLOAT32, INT32, Blob, Const, Model, Opaque, TensorType
+from circlefuse.ir import FLOAT32, INT32, Blob, Const, Decline, Model, Opaque, Quantization, TensorType
 from circlefuse.ir.build import build_graph
 from circlefuse.ir.sealed import assign
 from circlefuse.ops import (
     Add,
     Composite,
     Conv2D,
+    Cumsum,
     Fill,
     FullyConnected,
     Mean,
     Mul,
     Pad,
+    PadV2,
     Reshape,
     Rsqrt,
     SpaceToBatch,
+    Squeeze,
     StridedSlice,
     Tanh,
     TransposeConv,
 )
 from circlefuse.ops.movement import vector
+from circlefuse.ops.versions import required_version
+from circlefuse.passes.pipeline import PIPELINE
+from circlefuse.rewrite import Settings
+from circlefuse.rules.common.weights import with_zeros
 from circlefuse.targets import TARGETS
 from circlefuse.testing import model_of, randn, tensor
 from tests.formats import bindings as b
@@ -103,6 +111,9 @@ def test_an_epsilon_that_does_not_fit_the_input_is_no_norm():
     "make",
     [
         lambda x: Fill(vector((2, 4)), x),
+        lambda x: Squeeze(x, (1,)),
+        lambda x: Cumsum(x, Const(2)),
+        lambda x: Cumsum(x, vector(())),
         lambda x: StridedSlice(x, vector((2,)), vector((3,)), vector((1,)), shrink_axis_mask=1),
         lambda x: SpaceToBatch(tensor(1, 4, 4, 1), vector((2, 2)), tensor(1, 2, dtype=INT32)),
         lambda x: TransposeConv(vector((1, 4, 4, 1)), randn(1, 2, 2, 1), tensor(1, 2, 2, 1), randn(1), stride=(0, 2)),
@@ -122,6 +133,27 @@ def test_a_rewrite_that_uncovers_an_ill_formed_op_is_declined():
     result = circlefuse.optimize(model_of(FullyConnected(rows, randn(2, 12))), verify=False)
     assert not result.journal.patches
     assert any("not a whole number of rows" in declined.reason for declined in result.journal.declined)
+
+
+def test_decoded_weights_whose_scales_do_not_fit_are_left_alone():
+    weights = Const.from_raw(np.ones((4, 1, 1, 4), np.int8), Quantization.of([0.1, 0.2, 0.3])).decoded()
+    model = model_of(Conv2D(tensor(1, 4, 4, 4), weights, randn(4)))
+    assert not circlefuse.optimize(model, verify=False).journal.patches
+
+
+def test_weights_whose_zero_point_their_type_cannot_hold_are_not_padded():
+    with pytest.raises(Decline):
+        with_zeros(Const.from_raw(np.ones(4, np.int8), Quantization.of(0.1, 300)), [(0, 1)])
+
+
+def test_an_op_without_a_result_has_a_version():
+    assert required_version(Opaque((tensor(1, 4, 4, 4),), "PADV2")) == 1
+
+
+def test_a_fill_that_cannot_be_read_is_no_fault_of_a_gpu():
+    model = model_of(PadV2(tensor(1, 4, 4, 4), Const([[0, 0], [1, 1], [1, 1], [0, 0]]), Const(2.0)))
+    assign(model.graphs[0].nodes()[-1].fill, is_packed=True)
+    assert second_try(model, model._copy(), Settings(PIPELINE, TARGETS["portable"])) is None
 
 
 def test_a_composite_whose_decomposition_never_writes_its_result_is_not_inlined():

@@ -80,7 +80,7 @@ DEAD_CHANNELS = DeadChannels("dead channels", (remove_dead_channels,))
 def _is_dense_and_unbounded(op: ops.Linear) -> bool:
     """Between such layers every channel varies and is read, which spares the analysis."""
     is_unbounded = op.type.quant is None and ops.activation_of(op) is ops.Activation.NONE
-    return is_unbounded and np.count_nonzero(constant(op.weights).raw) == op.weights.type.size
+    return is_unbounded and np.count_nonzero(constant(op.weights).storage.raw) == op.weights.type.size
 
 
 def _bounding(x: Value, m: Match) -> list[Op]:

@@ -57,13 +57,14 @@ def with_zeros(weights: Const, amounts: Sequence[Pair]) -> Const:
     """Padded with real zeros along each axis, in their own encoding."""
     if weights.source is not None:
         return with_zeros(weights.storage, amounts).decoded()
-    quant, zero = weights.type.quant, 0
+    raw, quant, zero = weights.raw, weights.type.quant, 0
     if quant is not None and quant.per_channel:
         require(0 <= quant.axis < len(amounts) and not any(quant.zero_points))
         quant = Quantization.of(np.pad(quant.scales, amounts[quant.axis], mode="edge"), axis=quant.axis)
     elif quant is not None:
-        zero = quant.zero_point
-    wider = Const.from_raw(np.pad(weights.raw, amounts, constant_values=zero), quant)
+        zero, (least, greatest) = quant.zero_point, weights.type.dtype.limits
+        require(least <= zero <= greatest)
+    wider = Const.from_raw(np.pad(raw, amounts, constant_values=zero), quant)
     return wider._standing_for(np.pad(weights.values, amounts)) if weights.is_narrowed else wider
 
 
