@@ -91,7 +91,7 @@ def _required_version(op: Op) -> int:
                 return version
         return 1
     operands = (op.a,) if isinstance(op, _SELECTIONS) else op.data_operands
-    if not operands or (isinstance(op, Opaque) and not op.outputs):
+    if not operands:
         return 1
     type = operands[0].type
     of_result = _by_type(op.kind, op.type) if isinstance(op, ops.Conversion) else 1
@@ -149,7 +149,8 @@ def _by_rank(op: Op, type: TensorType) -> int:
         isinstance(op, ops.Binary) and type.is_static and type.shape == op.b.type.shape
     ):
         return 1
-    return _ABOVE_RANK_4[op.kind] if max(type.rank, op.type.rank) > 4 else 1
+    results = op.outputs if isinstance(op, Opaque) else (op,)  # a damaged op may have none
+    return _ABOVE_RANK_4[op.kind] if type.rank > 4 or any(result.type.rank > 4 for result in results) else 1
 
 
 def _by_options(op: Op, type: TensorType) -> int:

@@ -202,7 +202,7 @@ def test_explain_offers_no_target_that_would_leave_the_model_to_the_cpu():
     def flags(dtype):
         x = tensor(2, 8, dtype=dtype)
         halves = (Slice(x, vector((0, start)), vector((2, 4))) for start in (0, 4))
-        return {declined.flag for declined in circlefuse.explain(model_of(Mul(*halves)))}
+        return {declined.flag for declined in circlefuse.explain(model_of([Mul(h, h) for h in halves]))}
 
     assert "--target xnnpack" in flags(FLOAT32) - flags(INT32)
 
