@@ -52,7 +52,7 @@ def chained_to(tensors: Iterable[Tensor], graph: Edges) -> Collection[Tensor]:
         for tensor in latest:
             if (writer := graph.producer(tensor)) and passes_folding_on(writer):
                 near += writer.input_tensors
-            if (reader := _only_user(tensor, graph)) and passes_folding_on(reader):
+            if (reader := only_user(tensor, graph)) and passes_folding_on(reader):
                 near += reader.outputs
         if not (latest := [tensor for tensor in near if not (tensor in found or isinstance(tensor, Const))]):
             break
@@ -123,7 +123,7 @@ def _reader(tensor: Tensor, user: Op | None, graph: Edges) -> Op | None:
     for _ in range(_LONGEST_PATH):
         if user is None or not _may_be_dropped(user):
             break
-        user = _only_user(operand := user.outputs[0], graph)
+        user = only_user(operand := user.outputs[0], graph)
     return user if _held_shape(operand) == _held_shape(tensor) else None
 
 
@@ -144,16 +144,16 @@ def _after_chain(op: Op | None, graph: Edges) -> Op | None:
 
 
 def _next(op: Op, graph: Edges) -> Op | None:
-    return _reader(op.outputs[0], _only_user(op.outputs[0], graph), graph)
+    return _reader(op.outputs[0], only_user(op.outputs[0], graph), graph)
 
 
 def _own_operand(op: Op, graph: Edges) -> Tensor | None:
     """Its first computed operand, if no other op reads that."""
     operand = next((tensor for tensor in op.input_tensors if not isinstance(tensor, Const)), None)
-    return operand if operand and _only_user(operand, graph) else None
+    return operand if operand and only_user(operand, graph) else None
 
 
-def _only_user(tensor: Tensor, graph: Edges) -> Op | None:
+def only_user(tensor: Tensor, graph: Edges) -> Op | None:
     users = graph.users(tensor)
     return next(iter(users)) if len(users) == 1 else None
 

@@ -3,8 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from circlefuse.analysis.folded_pairs import Edges, differs_from_own_padding, widens, widens_a_layer, writes_infinity
-from circlefuse.ir import Op
+from circlefuse.analysis.folded_pairs import (
+    Edges,
+    differs_from_own_padding,
+    only_user,
+    widens,
+    widens_a_layer,
+    writes_infinity,
+)
+from circlefuse.ir import Const, Op, Tensor
 from circlefuse.ops import Binary, Concatenation, Pack, Pad, PadV2, Reshape, Split, SplitV, Unary, Unpack
 
 _Join: TypeAlias = Concatenation | Pack
@@ -65,13 +72,38 @@ def _is_read_early(cut: Op, graph: Edges) -> bool:
     if tensor.type.quant:  # each part is then rounded by an op of its own
         return False
     for _ in range(_LONGEST_CHAIN):
-        readers = list(graph.users(tensor))
-        if len(readers) != 1 or not _is_linked(readers[0]):
+        if (op := _linked_reader(tensor, graph) or _meeting_of_branches(tensor, graph)) is None:
             break
-        if any(operand in others for operand in readers[0].input_tensors):
+        if any(operand in others for operand in op.input_tensors):
             return True
-        tensor = readers[0].outputs[0]
+        tensor = op.outputs[0]
     return False
+
+
+def _linked_reader(tensor: Tensor, graph: Edges) -> Op | None:
+    reader = only_user(tensor, graph)
+    return reader if reader and _is_linked(reader) else None
+
+
+def _meeting_of_branches(fork: Tensor, graph: Edges) -> Op | None:
+    """Elementwise branches that meet again count as one op, as in x/2·(1 + tanh x). Not if one is x itself."""
+    readers = graph.users(fork)
+    if not all(_is_linked(op) and _computed_operands(op) == {fork} for op in readers):
+        return None
+    ends = {op.outputs[0] for op in readers}
+    for _ in range(_LONGEST_CHAIN):
+        following = {end: _linked_reader(end, graph) for end in ends}
+        ready = (op for op in following.values() if op and all(following.get(x) is op for x in _computed_operands(op)))
+        if (op := next(ready, None)) is None:
+            break
+        ends = ends - _computed_operands(op) | {op.outputs[0]}
+        if len(ends) == 1:
+            return op
+    return None
+
+
+def _computed_operands(op: Op) -> set[Tensor]:
+    return {tensor for tensor in op.input_tensors if not isinstance(tensor, Const)}
 
 
 def _is_linked(op: Op) -> bool:

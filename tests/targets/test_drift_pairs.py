@@ -18,10 +18,14 @@ WRONG = {
     "sum": Add,
     "gate": lambda a, b: Mul(Gelu(a), b),
     "sum of three": lambda a, b: Add(Add(a, tensor(1, 6, 6, 4)), b),
+    "spelled-out gate": lambda a, b: Mul(Mul(Mul(a, Const(0.5)), Add(Tanh(a), Const(1.0))), b),
+    "three branches": lambda a, b: Mul(Tanh(Add(Add(Tanh(a), Logistic(a)), Gelu(a))), b),
 }
 RIGHT = {
     "gate on the second part": lambda a, b: Mul(a, Logistic(b)),
     "first part read twice": lambda a, b: Mul(Mul(a, Logistic(a)), b),
+    "branches that do not meet": lambda a, b: [Mul(Tanh(a), b), Logistic(a)],
+    "a branch that is read again": lambda a, b: [Mul(Add(t := Tanh(a), Logistic(a)), b), conv(t)],
     "an op on each": lambda a, b: Add(Tanh(a), Logistic(b)),
     "a layer between": lambda a, b: Add(conv(a), b),
 }
@@ -47,23 +51,25 @@ def test_ml_drift_is_wrong_on_just_those(name):
     assert is_right(MODELS[name]()) == (name not in WRONG)
 
 
-def gated_siblings():
+def gated_siblings(activation=Gelu):
     x = Tanh(tensor(1, 1, 1, 64))
     gate, values = (ops.FullyConnected(x, randn(8, 64), randn(8), keep_num_dims=True) for _ in range(2))
-    return model_of(Mul(Gelu(gate), values))
+    return model_of(Mul(activation(gate), values))
 
 
-def merged(target):
-    return optimize(gated_siblings(), target=target, only=["merge_sibling_convs"], verify=False)
+def merged(target, activation=Gelu):
+    return optimize(gated_siblings(activation), target=target, only=["merge_sibling_convs"], verify=False)
 
 
 UNGATED = replace(TARGETS["xnnpack"], gates=COMMON_GATES, gpu_faults=())
 
 
-def test_a_gate_and_its_values_stay_two_layers():
-    assert applied(merged(UNGATED))
-    assert not applied(merged("xnnpack"))
-    assert any("before it is written" in entry.reason for entry in explain(gated_siblings(), target="xnnpack"))
+@pytest.mark.parametrize("activation", [Gelu, lambda x: Mul(Tanh(x), Logistic(x))])
+def test_a_gate_and_its_values_stay_two_layers(activation):
+    assert applied(merged(UNGATED, activation))
+    assert not applied(merged("xnnpack", activation))
+    declined = explain(gated_siblings(activation), target="xnnpack")
+    assert any("before it is written" in entry.reason for entry in declined)
 
 
 @needs_gpu
