@@ -125,6 +125,7 @@ def linear(bench):
     """Growth with the number of ops and of subgraphs, without verification"""
     bench.growth("chain", (3_000, 30_000, 150_000))
     bench.growth("fan_out", (6_000, 30_000))
+    bench.growth("wide_split", (6_000, 30_000))
     bench.growth("region", (6_000, 30_000))
     bench.growth("subgraphs", (200, 1_000))
 

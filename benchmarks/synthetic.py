@@ -9,7 +9,7 @@ from circlefuse.formats.wire import Union
 from circlefuse.ir import BOOL, Const, Graph, Model, Opaque, Tensor, TensorType
 from circlefuse.ir.build import build_graph
 from circlefuse.ir.sealed import assign
-from circlefuse.ops import Add, Concatenation, Conv2D, FullyConnected, Mul, Relu, Tanh, Transpose
+from circlefuse.ops import Add, Concatenation, Conv2D, FullyConnected, Mul, Relu, Split, Tanh, Transpose
 from circlefuse.testing import positive, randn, tensor
 
 CHANNELS = 4
@@ -39,6 +39,13 @@ def fan_out(ops):
     """One tensor with a conv → mul → add for each of its many readers."""
     x = _typed(Tanh(_image()))
     return Model([build_graph([Concatenation(tuple(batch_normalized(x) for _ in range(ops // 3)), 3)])])
+
+
+def wide_split(ops):
+    """A split with a conv → mul → add for each of its many parts."""
+    count = ops // 3
+    split = Split(Const(3), Tanh(tensor(1, 8, 8, CHANNELS * count)), count)
+    return Model([build_graph([Concatenation(tuple(batch_normalized(split.result(i)) for i in range(count)), 3)])])
 
 
 def region(ops):
@@ -83,7 +90,7 @@ def _typed(op):
     return op.typed(op.type)
 
 
-KINDS = {kind.__name__: kind for kind in (chain, pointwise_chain, fan_out, region, subgraphs, weights)}
+KINDS = {kind.__name__: kind for kind in (chain, pointwise_chain, fan_out, wide_split, region, subgraphs, weights)}
 
 if __name__ == "__main__":
     kind, size, path = sys.argv[1:]

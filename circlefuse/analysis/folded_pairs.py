@@ -173,7 +173,8 @@ def _is_plain(op: Op) -> bool:
 def _may_be_dropped(op: Op) -> bool:
     """A GPU first makes one reshape of several, and drops the ops of these kinds that keep the shape."""
     if isinstance(op, _DROPPED_KINDS):
-        return len(op.outputs) == 1 and any(x.type == op.type for x in op.input_tensors)
+        x = op.parts[0] if isinstance(op, ops.Concatenation) else op.x
+        return len(op.outputs) == 1 and x.type == op.type
     return isinstance(op, ops.Reshape)
 
 

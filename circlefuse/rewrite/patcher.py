@@ -149,8 +149,8 @@ class _Patcher:
         for op in self._new:
             kept.update(op.input_tensors)
         kept.difference_update(self._results)
-        old = dict.fromkeys(self._owners.values())
-        pending = list(old)
+        owners = dict.fromkeys(self._owners.values())
+        old, pending = dict(owners), list(owners)
         gone_readers: dict[Tensor, int] = {}
 
         def is_unread(tensor: Tensor) -> bool:
@@ -166,7 +166,7 @@ class _Patcher:
                 if len(producer.outputs) == 1 or all(map(is_unread, producer.outputs)):
                     old[producer] = None
                     pending.append(producer)
-        for owner in self._owners.values():
+        for owner in owners:
             require(len(owner.outputs) == 1 or all(t in self._results or is_unread(t) for t in owner.outputs))
         return old
 

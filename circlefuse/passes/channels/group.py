@@ -39,6 +39,7 @@ class Group:
         self.writers: set[ops.Linear] = set()
         self.readers: set[ops.Linear] = set()
         self.links: dict[Op, list[Link]] = {}
+        self._ties: set[tuple[Op, Tensor]] = set()
         pending = [layer.outputs[0]]
         while pending:
             if (tensor := pending.pop()) not in self.tensors:
@@ -52,11 +53,14 @@ class Group:
         if tensor in graph.exposed:
             self.fixed.add(tensor)
         for op in (producer, *graph.users(tensor)):
-            links = [] if op is None else self.links.get(op) or _links(op)
+            if (op, tensor) in self._ties:
+                continue
+            links = [] if op is None else _links(op)
             if op is not None and links and (op is producer or any(link.operand is tensor for link in links)):
-                if op not in self.links:
-                    self.links[op] = links
-                    tied += [*op.outputs, *(link.operand for link in links)]
+                self.links[op] = links
+                ends = [*op.outputs, *(link.operand for link in links)]
+                self._ties.update((op, end) for end in ends)
+                tied += ends
             elif is_layer(op) and op is producer and _has_constant_shape(op):
                 self.writers.add(op)
             elif is_layer(op) and op.x is tensor and op.weights.type.shape[-1] % channels_of(tensor) == 0:

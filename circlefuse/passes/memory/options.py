@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, cast
 
 from circlefuse.analysis.arena import buffers_of, persistent_bytes
@@ -135,8 +135,10 @@ class Timeline:
         self.tensors = lifetimes(self.ops, graph.inputs, graph.exposed)
         self.live = live_bytes(buffers_of(graph).values())
         self.live += [0] * (len(self.ops) - len(self.live))
+        self.live_after = cache(self._live_after)
+        """The tensors that are live after a step. Many stages end at each."""
 
-    def live_after(self, step: int) -> list[Tensor]:
+    def _live_after(self, step: int) -> list[Tensor]:
         tensors = self.tensors.items()
         return [t for t, (_, first, last) in tensors if first <= step and (step < last or t in self.graph.exposed)]
 
