@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 Memory: TypeAlias = bytes | mmap.mmap
 
-_CHUNK = 2 << 20  # it stays in the cache while it is written, which beats a copy from file to file at another offset
+_CHUNK = 2 << 20  # writing a mapped file in such pieces beats the kernel's copy to another offset
 
 
 class Blob:
@@ -25,12 +25,12 @@ class Blob:
     def view(self) -> memoryview:
         return memoryview(self.memory)[self.start : self.start + self.size]
 
-    def chunks(self) -> Iterator[bytes]:
+    def chunks(self) -> Iterator[memoryview]:
         """The contents piece by piece, without leaving a mapped file resident."""
         end = self.start + self.size
         for start in range(self.start, end, _CHUNK):
             stop = min(start + _CHUNK, end)
-            yield self.memory[start:stop]
+            yield memoryview(self.memory)[start:stop]
             self._release(start, stop)
 
     def _release(self, start: int, stop: int) -> None:

@@ -90,4 +90,5 @@ class _Contents:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Contents) or self._blob.size != other._blob.size:
             return False
-        return self._blob is other._blob or all(map(bytes.__eq__, self._blob.chunks(), other._blob.chunks()))
+        pairs = zip(self._blob.chunks(), other._blob.chunks(), strict=True)
+        return self._blob is other._blob or all(bytes(a) == bytes(b) for a, b in pairs)  # views compare slowly
