@@ -13,6 +13,7 @@ from circlefuse.ops.releases import RELEASES
 from circlefuse.runtimes import litert
 from circlefuse.targets import limits
 from circlefuse.targets.gates import COMMON_GATES
+from circlefuse.targets.gates.close_calls import LoneArithmeticGate
 from circlefuse.targets.gates.drift_pairs import DRIFT_GATES
 from circlefuse.targets.gates.portability import WrongNumbersGate
 from circlefuse.targets.gpu_backends import DRIFT, GPU_BACKENDS
@@ -171,24 +172,30 @@ BUILTIN = Profile(
     _builtin_price,
     meter=litert.BUILTIN,
 )
+_XNNPACK_LIMITS = (
+    _kinds,
+    _types,
+    conv_bias,
+    _bias_axis,
+    _BUILTIN_KERNELS.lacks_version,
+    limits.constant_weights,
+    limits.constant_parameters,
+    limits.narrow_paddings,
+    _options,
+    _scales,
+)
 XNNPACK = Profile(
     "xnnpack",
-    (
-        _kinds,
-        _types,
-        conv_bias,
-        _bias_axis,
-        _BUILTIN_KERNELS.lacks_version,
-        limits.constant_weights,
-        limits.constant_parameters,
-        limits.narrow_paddings,
-        _options,
-        _scales,
-    ),
+    _XNNPACK_LIMITS,
     _xnnpack_price,
     host=BUILTIN.derive("builtin", cost=_as_fallback),
     runtime=litert.XNNPACK,
-    # Such a model is often tried on a GPU too. It may be slow there, or not load, but must not be silently wrong.
-    gates=(*COMMON_GATES, partial(WrongNumbersGate, backends=GPU_BACKENDS), *DRIFT_GATES),
+    gates=(
+        *COMMON_GATES,
+        partial(LoneArithmeticGate, limits=_XNNPACK_LIMITS),
+        # Such a model is often tried on a GPU too. It may be slow there, or not load, but must not be silently wrong.
+        partial(WrongNumbersGate, backends=GPU_BACKENDS),
+        *DRIFT_GATES,
+    ),
     gpu_faults=DRIFT.miscomputes,
 )

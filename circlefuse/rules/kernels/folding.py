@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from circlefuse.ir import DYNAMIC, UINT8, Const, Value, constant, require
+from circlefuse.ir import DYNAMIC, FLOAT32, UINT8, Const, Value, constant, require
 from circlefuse.ops import Arithmetic, Conv2D, Padding, Prelu
 from circlefuse.rewrite import Match, Tag, rule
 from circlefuse.rules.common.reshaping import in_shape
@@ -25,6 +25,7 @@ from circlefuse.rules.kernels.filters import (
 from circlefuse.rules.kernels.pads import padded_as_rows
 
 _FULL_VECTOR = 16
+_READ_AT_ONCE = 4
 _OUTPUT_PIXELS = (2, 1, 3, 4, 5, 8, 16)
 _MOST_FOLDED_INPUTS = 32
 _MOST_FOLDED_OUTPUTS = 128
@@ -65,10 +66,17 @@ def _sizes(conv: Conv2D) -> Iterator[tuple[int, int, int]]:
     outputs, height, _, depth = weights.type.shape
     for pixels, fold in product(_OUTPUT_PIXELS, range(max(_MOST_FOLDED_INPUTS // depth, 1), 0, -1)):
         fits = fold > 1 if pixels == 1 else pixels <= min(window.output_size, _MOST_FOLDED_OUTPUTS // outputs)
-        if fits and not pixels * window.stride % fold:
+        if fits and not pixels * window.stride % fold and not _leaves_a_remainder(conv, pixels, fold):
             span = math.ceil(((pixels - 1) * window.stride + window.span) / fold) * fold
             if is_affordable(weights, pixels * outputs * height * span * depth):
                 yield pixels, fold, span
+
+
+def _leaves_a_remainder(conv: Conv2D, pixels: int, fold: int) -> bool:
+    """On a Zen 1 the float kernel for a full vector reads four channels at once, and is very slow on the rest."""
+    outputs, *_, depth = conv.weights.type.shape
+    becomes_wide = outputs < _FULL_VECTOR <= pixels * outputs
+    return conv.weights.type.dtype is FLOAT32 and becomes_wide and fold * depth % _READ_AT_ONCE != 0
 
 
 def _folded(conv: Conv2D, x: Framed, pixels: int, fold: int, span: int) -> Value:

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import circlefuse
-from circlefuse.ir import UINT8, Const, Quantization
+from circlefuse.ir import UINT8, Const, Decline, Quantization
+from circlefuse.ir.build import expressions
 from circlefuse.ops import Activation, Add, Conv2D, Div, Mul, Neg, Pad, Padding, Prelu, Reshape, Slice, Sub
 from circlefuse.rewrite import Match, Tag, rule
 from circlefuse.rules.common.padding import paddings
 from circlefuse.rules.kernels import RESHAPING
-from circlefuse.rules.kernels.folding import fold_width, unfold_width, widen_rows
+from circlefuse.rules.kernels.folding import fold_width, foldings, unfold_width, widen_rows
 from circlefuse.targets import TARGETS
 from circlefuse.testing import ENCODINGS, applies, catches, declines, model_of, positive, randn, tensor
 from tests.rules.expansions.support import run
@@ -91,6 +92,21 @@ def test_an_op_that_takes_no_time_beside_the_rest_is_left_alone():
 
 def test_a_float_first_layer_fills_its_vectors_already():
     declines(fitting(fold_width), first_layer(), target="xnnpack", because="not clearly faster")
+
+
+@pytest.mark.parametrize(("encoding", "leaves_a_remainder"), [("float32", False), ("float16", False), ("int8", True)])
+def test_a_float_conv_that_becomes_wide_reads_its_channels_in_fours(encoding, leaves_a_remainder):
+    shapes = []
+
+    @rule
+    def lists_forms(op: Conv2D, m: Match):
+        shapes.extend(f.weights.type.shape for f in expressions(foldings(op, m)) if isinstance(f, Conv2D))
+        raise Decline
+
+    declines(lists_forms, conv(tensor(1, 49, 40, 1), 8, (10, 8), stride=(2, 2)), encoding=encoding, target="xnnpack")
+    wide = [depth for outputs, _, _, depth in shapes if outputs >= 16]
+    assert wide
+    assert any(depth % 4 for depth in wide) == leaves_a_remainder
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -181,6 +197,28 @@ def test_short_rows_become_long_ones(build, encoding):
 )
 def test_rows_that_stay(build):
     declines(fitting(widen_rows), build(), target="xnnpack")
+
+
+@pytest.mark.parametrize(
+    ("kind", "channels", "encoding", "rival"),
+    [
+        (Add, 10, "int8", "mul_add_to_depthwise"),
+        (Mul, 8, "uint8", "mul_add_to_depthwise"),
+        (Mul, 24, "int8", "compute_in_float"),
+    ],
+)
+def test_a_lone_quantized_op_keeps_its_kind_on_xnnpack(kind, channels, encoding, rival):
+    source = model_of(kind(tensor(1, 48, 48, channels), randn(channels)), encoding)
+    options = {"target": "xnnpack", "requantize": True}
+    assert {type(op) for op in circlefuse.optimize(source, **options).model.ops()} <= {Reshape, kind}
+    declined = circlefuse.explain(source, only=[rival], **options)
+    assert any("not clearly faster" in d.reason for d in declined)
+
+
+def test_a_quantized_scale_and_shift_still_become_one_op_on_xnnpack():
+    source = model_of(Add(Mul(tensor(1, 48, 48, 64), positive(64)), randn(64)), "int8")
+    result = circlefuse.optimize(source, target="xnnpack", requantize=True).model
+    assert [op.kind for op in result.ops()] == ["DEPTHWISE_CONV_2D"]
 
 
 def test_reshapes_between_two_ops_cost_nothing():

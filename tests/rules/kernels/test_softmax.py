@@ -41,6 +41,13 @@ def test_many_classes_and_short_rows_stay():
     declines(fitting(transpose_softmax), Softmax(tensor(500, 1, 4)), target="xnnpack", because="not clearly faster")
 
 
+@pytest.mark.parametrize("encoding", ["int8", "uint8"])
+def test_a_quantized_softmax_of_under_five_classes_stays(encoding):
+    options = {"encoding": encoding, "requantize": True, "target": "xnnpack"}
+    declines(PIPELINE, Softmax(tensor(1, 5000, 4)), because="as fast on so few classes", **options)
+    applies(fitting(transpose_softmax), Softmax(tensor(1, 5000, 5)), **options)
+
+
 def test_a_quantized_softmax_that_cannot_be_transposed_stays_on_its_faster_builtin_kernel():
     y = Softmax(tensor(5000, 1, 4))
     declines(PIPELINE, y, encoding="int8", requantize=True, target="xnnpack", because="no faster")
