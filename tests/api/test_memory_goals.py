@@ -13,7 +13,7 @@ from circlefuse.formats import finished
 from circlefuse.passes.memory.options import multiply_accumulates
 from circlefuse.runtimes.micro import MICRO
 from circlefuse.runtimes.runnable import stage
-from circlefuse.targets import target_named, without_ops
+from circlefuse.targets import TARGETS, target_named, without_ops
 from circlefuse.testing import randn, tensor
 from circlefuse.testing.graphs import model_of, reseed
 from circlefuse.testing.worker import shared_worker
@@ -139,6 +139,14 @@ def test_the_default_target_renews_a_plan_that_it_voids():
     assert not optimized(written, target="portable").journal.changed
     assert "plan_memory" not in applied(optimized(unplanned, target="portable"))
     assert "plan_memory" not in applied(optimized(planned, target="ethos-u55"))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_target_rewrites_a_model_that_has_a_plan(target):
+    y = gappy_layers()
+    planned = optimized(model_of(ops.reshape(y, y.type.shape), "int8"), only=["plan_memory"]).model
+    result = optimized(circlefuse.to_bytes(planned), target=target, only=["simplify_reshape", "plan_memory"])
+    assert "simplify_reshape" in applied(result)
 
 
 def test_a_plan_that_cannot_be_matched_keeps_its_model():

@@ -20,7 +20,7 @@ class LoneArithmeticGate(Gate):
         self._limits = limits
 
     def check(self, patch: Patch) -> None:
-        op, *others = patch.old
-        is_lone = not others and isinstance(op, Arithmetic) and op.type.quant
+        op = patch.root
+        is_lone = len(patch.old) == 1 and isinstance(op, Arithmetic) and op.type.quant
         if is_lone and patch.tags & Tag.TRADE_OFF and not patch.exact:
             require(patch.forced or objection(self._limits, op), "it is not clearly faster on the xnnpack target")
