@@ -69,7 +69,7 @@ def widens(op: Op) -> bool:
     """Whether it is a float MUL or ADD that makes several channels of one, by a constant."""
     if not (_is_affine(op) and op.is_ranked and op.type.shape[-1:] > (1,)) or op.type.quant:
         return False
-    return any(not isinstance(x, Const) and x.type.shape[-1:] == (1,) for x in op.input_tensors)
+    return any(x.type.shape[-1:] == (1,) for x in op.computed_tensors)
 
 
 def widens_a_layer(op: Op, graph: Edges) -> bool:
@@ -149,7 +149,7 @@ def _next(op: Op, graph: Edges) -> Op | None:
 
 def _own_operand(op: Op, graph: Edges) -> Tensor | None:
     """Its first computed operand, if no other op reads that."""
-    operand = next((tensor for tensor in op.input_tensors if not isinstance(tensor, Const)), None)
+    operand = next(iter(op.computed_tensors), None)
     return operand if operand and only_user(operand, graph) else None
 
 

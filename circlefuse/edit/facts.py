@@ -111,7 +111,7 @@ class Oracle:
 
     def _staged(self, op: Op) -> str:
         results = tuple(Tensor(type.with_shape(())) for type in op.types)
-        inputs = [t for t in dict.fromkeys(op.input_tensors) if not isinstance(t, Const) and not t.is_variable]
+        inputs = [t for t in dict.fromkeys(op.computed_tensors) if not t.is_variable]
         model = Model([Graph(inputs, results, [op._rewired(op.inputs, results)])], self._format)
         return stage(model, BUILTIN.format, "op", self._worker)
 

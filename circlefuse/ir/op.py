@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any, ClassVar, Generic, Self, TypeVar, dataclass_transform
 
 from circlefuse.ir.axis_map import AxisMap, AxisMove
+from circlefuse.ir.const import Const
 from circlefuse.ir.decline import Decline
 from circlefuse.ir.origin import UNKNOWN, Origin
 from circlefuse.ir.sealed import Sealed, assign, initialize
@@ -80,6 +81,11 @@ class Op(Value, Sealed):
     @_Remembered
     def input_tensors(self) -> tuple[Tensor, ...]:
         return tuple([value for value in self.inputs if isinstance(value, Tensor)])
+
+    @property
+    def computed_tensors(self) -> list[Tensor]:
+        """Those of its input tensors that are not constants."""
+        return [tensor for tensor in self.input_tensors if not isinstance(tensor, Const)]
 
     @property
     def options(self) -> tuple[Any, ...]:

@@ -94,7 +94,7 @@ def _believed(tensor: Tensor, op: Op) -> TensorType:
         return stored.with_shape((DYNAMIC,) * stored.rank)
     if _is_vouched_for(tensor):
         return stored
-    operands = [operand for operand in op.input_tensors if not isinstance(operand, Const)]
+    operands = op.computed_tensors
     has_rank = tensor._wire is not None and tensor._wire.get("has_rank")
     if (
         not stored.shape

@@ -7,7 +7,7 @@ from statistics import median
 import numpy as np
 
 from circlefuse.formats.subgraphs import called_by
-from circlefuse.ir import Array, Const, Model, Op, Tensor
+from circlefuse.ir import Array, Model, Op, Tensor
 from circlefuse.profiling.timings import Timings, delegated_ops
 from circlefuse.runtimes.observing import capture
 from circlefuse.runtimes.placement import compute_ops
@@ -59,8 +59,7 @@ def median_seconds(runtime: Runtime, path: str, call: Call, seconds: float, work
 def _operands(model: Model, op: Op) -> list[Tensor]:
     """Those that change from run to run. A state that only this op keeps is none of them."""
     graph = model.graphs[0]
-    varying = (tensor for tensor in dict.fromkeys(op.input_tensors) if not isinstance(tensor, Const))
-    return [tensor for tensor in varying if graph.producer(tensor) or tensor in graph.inputs]
+    return [tensor for tensor in dict.fromkeys(op.computed_tensors) if graph.producer(tensor) or tensor in graph.inputs]
 
 
 def _operand_values(model: Model, call: Call, worker: Worker) -> Mapping[Tensor, Array]:

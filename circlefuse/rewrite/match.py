@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from circlefuse.analysis.ranges import effective_activation, is_implied
-from circlefuse.ir import Const, Decline, Graph, Model, Op, Tensor, Value, require
+from circlefuse.ir import Decline, Graph, Model, Op, Tensor, Value, require
 from circlefuse.ir.sealed import assign, initialize
 from circlefuse.ops import Activation, Fusable, activation_of
 
@@ -37,7 +37,7 @@ def has_replaceable_effect(op: Op, graph: Graph) -> bool:
 
 
 def first_computed_operand(op: Op) -> Value | None:
-    return next((tensor for tensor in op.input_tensors if not isinstance(tensor, Const)), None)
+    return next(iter(op.computed_tensors), None)
 
 
 class Match:

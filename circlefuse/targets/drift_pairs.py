@@ -11,7 +11,7 @@ from circlefuse.analysis.folded_pairs import (
     widens_a_layer,
     writes_infinity,
 )
-from circlefuse.ir import Const, Op, Tensor
+from circlefuse.ir import Op, Tensor
 from circlefuse.ops import Binary, Concatenation, Pack, Pad, PadV2, Reshape, Split, SplitV, Unary, Unpack
 
 _Join: TypeAlias = Concatenation | Pack
@@ -88,22 +88,18 @@ def _linked_reader(tensor: Tensor, graph: Edges) -> Op | None:
 def _meeting_of_branches(fork: Tensor, graph: Edges) -> Op | None:
     """Elementwise branches that meet again count as one op, as in x/2·(1 + tanh x). Not if one is x itself."""
     readers = graph.users(fork)
-    if not all(_is_linked(op) and _computed_operands(op) == {fork} for op in readers):
+    if not all(_is_linked(op) and set(op.computed_tensors) == {fork} for op in readers):
         return None
     ends = {op.outputs[0] for op in readers}
     for _ in range(_LONGEST_CHAIN):
         following = {end: _linked_reader(end, graph) for end in ends}
-        ready = (op for op in following.values() if op and all(following.get(x) is op for x in _computed_operands(op)))
+        ready = (op for op in following.values() if op and all(following.get(x) is op for x in op.computed_tensors))
         if (op := next(ready, None)) is None:
             break
-        ends = ends - _computed_operands(op) | {op.outputs[0]}
+        ends = ends.difference(op.computed_tensors) | {op.outputs[0]}
         if len(ends) == 1:
             return op
     return None
-
-
-def _computed_operands(op: Op) -> set[Tensor]:
-    return {tensor for tensor in op.input_tensors if not isinstance(tensor, Const)}
 
 
 def _is_linked(op: Op) -> bool:

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterable
 
 from circlefuse import ops
-from circlefuse.ir import DYNAMIC, INT64, Const, Graph, Op, Tensor
+from circlefuse.ir import DYNAMIC, INT64, Graph, Op, Tensor
 from circlefuse.targets.limits import constant_parameters
 
 _INTERFACE_TYPES = ("FLOAT32", "INT8", "UINT8")
@@ -48,7 +48,7 @@ def _retyping(op: Op, main: Graph) -> list[str]:
 
 def _cut(op: Op, main: Graph) -> list[str]:
     """The app then does the work of the model's last or first op."""
-    operands = [tensor for tensor in op.input_tensors if not isinstance(tensor, Const)]
+    operands = op.computed_tensors
     is_first, is_last = all(x in main.inputs for x in operands), not main.succs(op)
     if is_first == is_last or not (operands and op.outputs) or any(x.is_variable for x in operands):
         return []

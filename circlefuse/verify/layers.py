@@ -138,7 +138,7 @@ def _without_moved(layers: list[Layer], first: Graph, second: Graph) -> list[Lay
 
 def _read_for(graph: Graph, tensor: Tensor) -> list[str]:
     op = graph.producer(tensor)
-    return [operand.name for operand in op.input_tensors if not isinstance(operand, Const)] if op else []
+    return [operand.name for operand in op.computed_tensors] if op else []
 
 
 class _Probed(NamedTuple):

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 from circlefuse.analysis.arena import buffers_of, persistent_bytes
-from circlefuse.analysis.buffers import lifetimes, live_bytes
-from circlefuse.ir import Const, Decline, Graph, Op, Tensor, require
+from circlefuse.analysis.buffers import Buffer, lifetimes, live_bytes
+from circlefuse.ir import Decline, Graph, Op, Tensor, require
 from circlefuse.ir.build import Placer, free_tensors
 from circlefuse.ir.origin import UNKNOWN
 from circlefuse.ops import BatchMatMul, Convolution, Linear, Pad
@@ -52,10 +52,11 @@ class Stage:
         self.ops = tuple(timeline.ops[start:stop])
         self.target = timeline.target
         results = {tensor for op in self.ops for tensor in op.outputs}
-        waiting = {tensor for tensor in timeline.live_after(stop - 1) if tensor not in results}
-        self.waiting = sum(tensor.type.nbytes for tensor in waiting)
+        handed_on = sum(tensor.type.nbytes for tensor in results if timeline.is_needed_from(stop, tensor))
+        self.waiting = timeline.live_after[stop - 1] - handed_on
         """The bytes that are live from before it until after it."""
-        self.inputs = [t for t in free_tensors(self.ops) if t in timeline.tensors and t not in waiting]
+        read = (tensor for tensor in free_tensors(self.ops) if tensor in timeline.tensors)
+        self.inputs = [tensor for tensor in read if not timeline.is_needed_from(stop, tensor)]
         """Those that it is the last to read."""
         self.floor = self.waiting + max((tensor.type.nbytes for tensor in self.inputs), default=0)
         self.widest = max(tensor.type.nbytes for tensor in results)
@@ -135,12 +136,12 @@ class Timeline:
         self.tensors = lifetimes(self.ops, graph.inputs, graph.exposed)
         self.live = live_bytes(buffers_of(graph).values())
         self.live += [0] * (len(self.ops) - len(self.live))
-        self.live_after = cache(self._live_after)
-        """The tensors that are live after a step. Many stages end at each."""
+        kept = [life if t in graph.exposed else life._replace(last=life.last - 1) for t, life in self.tensors.items()]
+        self.live_after = live_bytes([*kept, Buffer(0, 0, len(self.ops))])
+        """The bytes that are live between each step and the next."""
 
-    def _live_after(self, step: int) -> list[Tensor]:
-        tensors = self.tensors.items()
-        return [t for t, (_, first, last) in tensors if first <= step and (step < last or t in self.graph.exposed)]
+    def is_needed_from(self, step: int, tensor: Tensor) -> bool:
+        return self.tensors[tensor].last >= step or tensor in self.graph.exposed
 
     def choices(self, rules: Collection[Rule]) -> list[Choice]:
         """The shortest stages come first."""
@@ -173,7 +174,7 @@ class Timeline:
                 _, height, width, _ = self.ops[stop - 1].type.shape
                 if unfit.isdisjoint((start, stop)) and axis == (ROWS if height >= width else COLUMNS):
                     stage = Stage(self, start, stop)
-                    tensors = [t for op in stage.ops for t in op.input_tensors if not isinstance(t, Const)]
+                    tensors = [t for op in stage.ops for t in op.computed_tensors]
                     wide = [tensor for tensor in tensors if 2 * tensor.type.nbytes > stage.widest]
                     for recomputed in dict.fromkeys(map(frozenset, ((), wide, tensors))):
                         yield Choice(stage, tile_stage, Split(stage.ops, axis, 2, recomputed))
@@ -190,4 +191,4 @@ class Timeline:
 
     def _is_closed(self, start: int, stop: int) -> bool:
         inner = (op.outputs[0] for op in self.ops[start : stop - 1])
-        return all(self.tensors[tensor].last < stop and tensor not in self.graph.exposed for tensor in inner)
+        return not any(self.is_needed_from(stop, tensor) for tensor in inner)

@@ -140,7 +140,7 @@ class _Moments(Expansion):
             require(0 in (scalar_operand(op.a, op), scalar_operand(op.b, op)))
             return self.clamped(self.of(_largest_operand(op)), Activation.RELU)
         # Statistics that have lost their axes meet only their like; the others broadcast as they should.
-        shapes = {value.type.shape for value in op.input_tensors if not isinstance(value, Const)}
+        shapes = {value.type.shape for value in op.computed_tensors}
         require(len(shapes) == 1 or all(map(self._is_aligned, shapes)))
         return super().result_of(op)
 
@@ -176,9 +176,8 @@ class _Moments(Expansion):
 
 
 def _largest_operand(op: Op) -> Value:
-    computed = [value for value in op.input_tensors if not isinstance(value, Const)]
-    require(computed)
-    return max(computed, key=lambda value: (value.type.shape.count(DYNAMIC), value.type.size))
+    require(op.computed_tensors)
+    return max(op.computed_tensors, key=lambda value: (value.type.shape.count(DYNAMIC), value.type.size))
 
 
 _BEFORE = ops.Binary, ops.Square, ops.Relu, ops.Reshaping, ops.Mean, ops.Sum

@@ -69,9 +69,7 @@ class Frame(NamedTuple):
         """Declines what no layout can do."""
         operands = tuple([operand for operand in axes.operands if isinstance(operand, Tensor)])
         require(all(map(_can_convert, (*operands, *op.outputs))))
-        require(
-            sum(not isinstance(t, Const) for t in op.input_tensors) == sum(not isinstance(t, Const) for t in operands)
-        )
+        require(len(op.computed_tensors) == sum(not isinstance(t, Const) for t in operands))
         require(not isinstance(op, Movement) or all(type.quant == op.x.type.quant for type in op.types))
         if pinned := {axis.operands[0]: axis.pinned_at for axis in axes.axes if axis.pinned_at is not None}:
             rank = len(before.shape(at_rank(operands[0].type.shape, axes.rank)))

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cache, partial
 
 from circlefuse.analysis.folded_pairs import chained_to, is_foldable, is_folded_away, passes_folding_on
-from circlefuse.ir import Const, Decline, Graph, Model, Op, Tensor
+from circlefuse.ir import Decline, Graph, Model, Op, Tensor
 from circlefuse.rewrite import Patch
 from circlefuse.rewrite.gates import Gate
 from circlefuse.targets.drift_pairs import PAIRS, Pair
@@ -55,7 +55,7 @@ class LostOutputGate(Gate):
         for each in needed:
             if self._is_refused(each):
                 return False
-            for source in (graph.producer(t) for t in each.input_tensors if not isinstance(t, Const)):
+            for source in map(graph.producer, each.computed_tensors):
                 if source and source not in seen and len(seen) < _FARTHEST and graph.position(source) > start:
                     seen.add(source)
                     needed.append(source)
@@ -84,5 +84,5 @@ DRIFT_GATES = LostOutputGate, partial(PairGate, pairs=PAIRS)
 
 def _stands_alone(layer: Op, graph: Graph) -> bool:
     """Whether a layer that a patch reweights makes no new pair: it had its input to itself, and nothing folds back."""
-    has_siblings = any(len(graph.users(x)) > 1 for x in layer.input_tensors if not isinstance(x, Const))
+    has_siblings = any(len(graph.users(x)) > 1 for x in layer.computed_tensors)
     return not (has_siblings or any(map(passes_folding_on, graph.users(layer.outputs[0]))))
