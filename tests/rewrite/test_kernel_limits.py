@@ -6,10 +6,25 @@ import pytest
 import circlefuse
 from circlefuse.ir import INT8, INT16, Const, DType, Opaque, Quantization, TensorType
 from circlefuse.ir.build import build_graph
-from circlefuse.ops import Add, Composite, Conv2D, Dequantize, Mul, Quantize, Relu, Slice, Tanh, vector
+from circlefuse.ops import (
+    Add,
+    Composite,
+    Conv2D,
+    DepthwiseConv2D,
+    Dequantize,
+    Linear,
+    Mul,
+    Quantize,
+    Relu,
+    Slice,
+    Tanh,
+    vector,
+)
 from circlefuse.rules.fusion.activations import fuse_activation
-from circlefuse.rules.fusion.batch_norm import fold_affine
+from circlefuse.rules.fusion.batch_norm import fold_affine, mul_add_to_depthwise
 from circlefuse.rules.layout.convolutions import drop_unused_outputs
+from circlefuse.rules.lowering.precision import widen_hybrid_weights
+from circlefuse.targets import target_named
 from circlefuse.testing import applies, declines, model_of, randn, tensor
 
 
@@ -86,3 +101,20 @@ def test_no_op_is_left_reading_a_variable_twice():
     result = circlefuse.optimize(model_of(Add(value, value)), verify=False)
     assert not result.journal.patches
     assert any("XNNPACK would crash" in declined.reason for declined in result.journal.declined)
+
+
+@pytest.mark.parametrize("target", ["portable", "xnnpack", "tflm"])
+def test_no_rewrite_makes_a_float_depthwise_convolution_that_the_builtin_kernel_hangs_on(target):
+    eager = target_named(target).derive("eager", cost=lambda op, cost: cost * (1 if isinstance(op, Linear) else 1000))
+
+    def batch_norm(channels):
+        return Add(Mul(tensor(1, 2, 2, channels), randn(channels)), randn(channels))
+
+    applies(mul_add_to_depthwise, batch_norm(4832), target=eager)
+    declines(mul_add_to_depthwise, batch_norm(4833), target=eager, because="would hang")
+    applies(mul_add_to_depthwise, model_of(batch_norm(4840), "int8"), target=eager, requantize=True)
+
+
+def test_a_hybrid_depthwise_convolution_of_that_width_stays_hybrid():
+    y = DepthwiseConv2D(tensor(1, 3, 3, 4840), randn(1, 3, 3, 4840), randn(4840))
+    declines(widen_hybrid_weights, y, encoding="dynamic", target="xnnpack", because="would hang")
