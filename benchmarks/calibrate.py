@@ -1,6 +1,6 @@
 """Measure single ops on each back end, and write the tables in circlefuse/targets/tables/.
 
-    python -m benchmarks.calibrate [TABLE...] [--kinds KIND...]
+    python -m benchmarks.calibrate [TABLE...] [--kinds KIND...] [--cpu NAME]
 
 It needs scipy and the ethos-u and tflm extras. The builtin table comes first, since the others are
 measured on the ops that it has.
@@ -40,11 +40,12 @@ _NPUS = ("ethos-u55", "ethos-u65", "ethos-u85")
 _BUILTIN = Table("builtin")
 _IMAGES = ((2, 8), (4, 256), (8, 160), (14, 64), (28, 24), (48, 16), (40, 4))  # size and channels
 _NPU_IMAGES = (*_IMAGES, (24, 128), (32, 64))  # below these, an NPU waits for weights more than it computes
-_TILED_IMAGES = (*_IMAGES, (48, 1), (56, 3), (40, 8), (32, 12), (24, 32))
+_TILED_IMAGES = (*_IMAGES, (48, 1), (56, 3), (40, 8), (32, 12), (24, 32), (10, 2), (20, 6), (6, 21))
 _LANES = (1, 4, 8, 16, 32)
 _DEPTHS = (1, 8)
 _NPU_LANES = (8, 16, 32)  # an NPU convolves whole blocks of channels, which few of the sizes above show
 _REFITS = 4
+_TURNS = 3  # a machine's speed drifts, so each op is timed in several turns
 _RESOLUTION = 100  # nanoseconds or cycles; no error is judged relative to less
 
 Sample = tuple[Op, float]
@@ -56,33 +57,37 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=", ".join([*_RUNTIMES, *_NPUS]))
     parser.add_argument("--kinds", nargs="+", default=(), metavar="KIND", help="keep the rows of all other ops")
+    parser.add_argument("--cpu", metavar="NAME", help="write a runtime's table for a further CPU, as TABLE-NAME")
     arguments = parser.parse_args()
     for name in arguments.tables or [*_RUNTIMES, *_NPUS]:
         kinds = arguments.kinds
         with Worker() as worker:
-            _calibrate_npu(name, kinds) if name in _NPUS else _calibrate_runtime(name, kinds, worker)
+            _calibrate_npu(name, kinds) if name in _NPUS else _calibrate_runtime(name, arguments.cpu, kinds, worker)
 
 
-def _calibrate_runtime(name: str, kinds: Collection[str], worker: Worker) -> None:
+def _calibrate_runtime(name: str, cpu: str | None, kinds: Collection[str], worker: Worker) -> None:
     runtime, package = _RUNTIMES[name]
-    kernels = _kernels(name, kinds, PRECISIONS, lambda ops: [meters.nanoseconds(runtime, op, worker) for op in ops])
+    table = Table(name, cpu)
+    kernels = _kernels(table, kinds, PRECISIONS, lambda ops: [meters.nanoseconds(runtime, op, worker) for op in ops])
     method = f"nanoseconds on one {platform.machine()} thread, with {package} {version(package)}"
-    _write(name, method, _op_versions(worker) if runtime is BUILTIN else {}, kernels)
+    _write(table, method, _op_versions(worker) if runtime is BUILTIN else {}, kernels)
 
 
 def _calibrate_npu(name: str, kinds: Collection[str]) -> None:
     accelerator = meter_for(name).name
-    kernels = _kernels(name, kinds, ("int8", "int16"), partial(meters.mean_cycles, accelerator))
+    kernels = _kernels(Table(name), kinds, ("int8", "int16"), partial(meters.mean_cycles, accelerator))
     for rows in kernels.values():
         if "int8" in rows:
             rows["uint8"] = rows["int8"]  # the same data path
-    _write(name, f"cycles on an {accelerator}, as Vela {version('ethos-u-vela')} estimates them", {}, kernels)
+    method = f"cycles on an {accelerator}, as Vela {version('ethos-u-vela')} estimates them"
+    _write(Table(name), method, {}, kernels)
 
 
-def _kernels(name: str, kinds: Collection[str], precisions: Sequence[str], measure: Measure) -> Kernels:
+def _kernels(table: Table, kinds: Collection[str], precisions: tuple[str, ...], measure: Measure) -> Kernels:
     """With `kinds`, only those are measured anew."""
+    name = table.name
     samples: dict[tuple[str, str], list[Sample]] = defaultdict(list)
-    for precision in precisions:
+    for precision in precisions * (1 if name in _NPUS else _TURNS):
         for batch in _batches(name, precision):
             batch = [op for op in batch if not kinds or op.kind in kinds]
             if name != "builtin":
@@ -90,13 +95,13 @@ def _kernels(name: str, kinds: Collection[str], precisions: Sequence[str], measu
             for op, time in zip(batch, measure(batch), strict=True):
                 if time is not None:
                     samples[kernel_of(op), precision].append((op, time))
-    kept = {kernel: rows for kernel, rows in Table(name).rows.items() if kernel.partition("/")[0] not in kinds}
-    kernels: Kernels = defaultdict(dict, kept if kinds else {})
+    kept = {k: rows for k, rows in table.rows.items() if k.partition("/")[0] not in kinds} if kinds else {}
+    kernels: Kernels = defaultdict(dict, kept)
     errors = []
     for (kernel, precision), seen in sorted(samples.items()):
         row = kernels[kernel][precision] = _fit(seen, _NPU_LANES if name in _NPUS and "DEPTHWISE" in kernel else _LANES)
         errors += [abs(row.price(op) - time) / (time + _RESOLUTION) for op, time in seen]
-    print(f"{name}: {len(errors)} ops in {len(samples)} rows, with a median error of {median(errors):.0%}")
+    print(f"{name}: {len(errors)} times in {len(samples)} rows, with a median error of {median(errors):.0%}")
     return dict(sorted(kernels.items()))
 
 
@@ -137,7 +142,7 @@ def _op_versions(worker: Worker) -> dict[str, int]:
     return dict(sorted(newest.items()))
 
 
-def _write(name: str, method: str, versions: dict[str, int], kernels: Kernels) -> None:
+def _write(table: Table, method: str, versions: dict[str, int], kernels: Kernels) -> None:
     """One line for each kernel, so that a new calibration makes a readable diff."""
     columns = ["lanes", "depth", *Work._fields]
     head = {"version": FORMAT_VERSION, "method": method, "row": columns, "op_versions": versions}
@@ -148,7 +153,7 @@ def _write(name: str, method: str, versions: dict[str, int], kernels: Kernels) -
     ]
     fields = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in head.items()]
     fields.append(' "kernels": {\n' + ",\n".join(lines) + "\n }")
-    Table(name).path.write_text("{\n" + ",\n".join(fields) + "\n}\n")
+    table.path.write_text("{\n" + ",\n".join(fields) + "\n}\n")
 
 
 if __name__ == "__main__":

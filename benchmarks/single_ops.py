@@ -22,6 +22,7 @@ from circlefuse.ir import (
 )
 from circlefuse.ir.encoding import weight_quantization
 from circlefuse.ops import Padding, vector
+from circlefuse.targets.gates.depthwise import MOST_FLOAT_CHANNELS
 from circlefuse.testing import positive, randn
 
 Builder = Callable[[Value], Op]
@@ -94,7 +95,7 @@ def _one_scale(conv: Op) -> Op:
 
 
 def _depthwise(x: Value, kernel: int, stride: int = 1, multiplier: int = 1) -> Op:
-    outputs = _depth(x) * multiplier
+    outputs = _depth(x) * min(multiplier, MOST_FLOAT_CHANNELS // _depth(x))
     return ops.DepthwiseConv2D(x, _weights(1, kernel, kernel, outputs), randn(outputs), (stride, stride))
 
 
@@ -220,6 +221,11 @@ TIMED: dict[str, Builder] = {
     "SPACE_TO_BATCH_ND": lambda x: ops.SpaceToBatch(x, vector((2, 2)), Const([[1, 1], [1, 1]])),
 }
 
+_BY_PIXEL = (
+    "DEPTHWISE_CONV_2D", "AVERAGE_POOL_2D", "MAX_POOL_2D", "SOFTMAX", "CONCATENATION", "TRANSPOSE (", "SUM",
+    "REDUCE_MAX", *(f"{kind.kind} of a" for kind in _BINARY),
+)  # fmt: skip
+
 # Vector kernels work in tiles of channels and taps, whose sizes show only on many shapes.
 TILED: dict[str, Builder] = {
     **{
@@ -228,11 +234,23 @@ TILED: dict[str, Builder] = {
         for outputs in (3, 8, 12, 16, 18, 24, 42, 64)
     },
     **{f"CONV_2D {k}x{k} by {n}": partial(_in_groups_of, kernel=k, depth=n) for k in (3, 7) for n in (4, 8)},
-    "DEPTHWISE_CONV_2D with a multiplier of 8": partial(_depthwise, kernel=3, multiplier=8),
+    **{
+        f"DEPTHWISE_CONV_2D {k}x{k} with a multiplier of {n}": partial(_depthwise, kernel=k, stride=2, multiplier=n)
+        for k, n in ((5, 4), (3, 8), (5, 16), (3, 32))
+    },
     **{f"DEPTHWISE_CONV_2D 1x{taps}": partial(_depthwise_row, taps=taps) for taps in (6, 14, 21, 31)},
     "DEPTHWISE_CONV_2D 7x7": partial(_depthwise, kernel=7),
     **{f"TRANSPOSE_CONV {k}x{k} to {n}": partial(_transposed_to, kernel=k, outputs=n) for k in (2, 4) for n in (2, 24)},
     "DEPTH_TO_SPACE": _pixel_shuffle,
+    # Ops from above, on few channels and with other runs for their inner loops.
+    **{name: build for name, build in TIMED.items() if name.startswith(_BY_PIXEL)},
+    **{f"{k.kind} of a column": lambda x, k=k: k(x, _other(x, *x.type.shape[:3], 1)) for k in _BINARY},
+    "GATHER of channels": lambda x: ops.Gather(x, vector(tuple(range(_depth(x))) * 2), 3),
+    "SLICE of rows": lambda x: ops.Slice(x, vector((0, 1, 0, 0)), vector((1, -1, -1, -1))),
+    "PAD of channels": lambda x: ops.Pad(x, Const(np.array([[0, 0], [0, 0], [0, 0], [0, 8]], np.int32))),
+    "PACK on the last axis": lambda x: ops.Pack((x, _other(x)), 4),
+    "CONCATENATION of columns": lambda x: ops.Concatenation(tuple(_other(x, x.type.size, 1) for _ in range(3)), 1),
+    "BATCH_MATMUL as it stands": lambda x: ops.BatchMatMul(x, _other(x, 1, x.type.shape[1], _depth(x), 24)),
 }
 
 # Their cost is that of an op above, but a back end may draw its line between the two.

@@ -7,6 +7,7 @@ from circlefuse.ir import Graph, Op
 from circlefuse.rewrite import Pass, Rewriter
 from circlefuse.rewrite.gain import is_supported, require_supported
 from circlefuse.rewrite.rewriter import Judge
+from circlefuse.rewrite.trades import on_every_machine
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +25,7 @@ class Regions(Pass):
     repeats = True
 
     def run(self, graph: Graph, rewriter: Rewriter) -> None:
+        judge = on_every_machine(self.judge, graph)
         for region in self.find(graph):
             if not self.legalizes or not all(is_supported(op, rewriter.target) for op in region):
-                rewriter.apply(self.rules, region[0], graph, judge=self.judge, forced=self.legalizes, region=region)
+                rewriter.apply(self.rules, region[0], graph, judge=judge, forced=self.legalizes, region=region)

@@ -13,6 +13,10 @@ def is_supported(op: Op, target: Target) -> bool:
     return target.supports(as_shown(op))
 
 
+def falls_back(op: Op, target: GatedTarget) -> bool:
+    return target.why_fallback(as_shown(op)) is not None
+
+
 def require_supported(patch: Patch, target: Target) -> None:
     """Declines a patch that leaves more ops which the target lacks."""
     if (after := _unsupported(patch.new, target)) and after > _unsupported(patch.old, target):

@@ -6,11 +6,11 @@ from functools import lru_cache
 from typing import ClassVar
 
 from circlefuse.ir import Decode, Graph, Op, require
-from circlefuse.rewrite.gain import require_gain, require_joint_gain
+from circlefuse.rewrite.gain import falls_back, require_gain, require_joint_gain
 from circlefuse.rewrite.patch import Patch
 from circlefuse.rewrite.rewriter import Rewriter
 from circlefuse.rewrite.rule import Census, Rule
-from circlefuse.rewrite.target import as_shown
+from circlefuse.rewrite.trades import on_every_machine, require_no_loss
 
 _DEEPEST_EXPANSION = 6
 
@@ -47,9 +47,10 @@ class Greedy(Pass):
     def run(self, graph: Graph, rewriter: Rewriter) -> None:
         by_root = self._rules_by_root(rewriter.census(graph))
         pending = self._stacked([op for op in graph.nodes() if by_root[type(op)]])
+        judge = on_every_machine(require_gain, graph)
         while pending:
             op, _ = pending.popitem()
-            if (rules := by_root[type(op)]) and (patch := rewriter.apply(rules, op, graph, judge=require_gain)):
+            if (rules := by_root[type(op)]) and (patch := rewriter.apply(rules, op, graph, judge=judge)):
                 by_root = self._rules_by_root(rewriter.census(graph))
                 pending |= self._stacked(_neighbours(patch, graph))
 
@@ -114,7 +115,7 @@ class _Search:
         return next(filter(None, (self._chain(rule, op) for rule in unfinished)), [])
 
     def avoid_fallback(self, op: Op) -> list[Patch]:
-        if not (self.step.avoids_fallbacks and self._falls_back(op)):
+        if not (self.step.avoids_fallbacks and falls_back(op, self.rewriter.target)):
             return []
         return next(filter(None, (self._chain(rule, op, must_gain=True) for rule in self._rules(op))), [])
 
@@ -122,9 +123,6 @@ class _Search:
         if not self.depth or (op.kind in self.ancestors and op.kind != self.ancestors[-1]):
             return ()
         return self.step._rules_by_root(self.rewriter.census(self.graph))[type(op)]
-
-    def _falls_back(self, op: Op) -> bool:
-        return self.rewriter.target.why_fallback(as_shown(op)) is not None
 
     def _chain(self, rule: Rule, op: Op, *, must_gain: bool = False) -> list[Patch] | None:
         """The chain that starts with this rule. It is empty if it was undone, and None if the rule declined."""
@@ -146,8 +144,9 @@ class _Search:
             if must_gain:
                 latest = (_latest(new, chain) for step in chain for new in step.new)
                 made = [new for new in latest if new in self.graph and not isinstance(new, Decode)]
-                require(not (made and all(map(self._falls_back, made))), "its parts would fall back too")
+                require(not (made and all(falls_back(op, target) for op in made)), "its parts would fall back too")
                 require_joint_gain(chain, target)
+                require_no_loss(patch.old, made, self.graph, target)
         return chain if trial.kept else []
 
 

@@ -28,6 +28,10 @@ class GatedTarget(Target, Protocol):
     def gates(self) -> Sequence[GateMaker]:
         """For the faults of the runtimes that its models meet."""
 
+    @property
+    def other_machines(self) -> Sequence[Target]:
+        """The same runtime as measured elsewhere. Each supports only the ops that it has prices for."""
+
     def why_fallback(self, op: Op) -> str | None:
         """Why this op runs on a slower processor, if it does."""
 

@@ -13,7 +13,6 @@ from circlefuse.ops.releases import RELEASES
 from circlefuse.runtimes import litert
 from circlefuse.targets import limits
 from circlefuse.targets.gates import COMMON_GATES
-from circlefuse.targets.gates.close_calls import LoneArithmeticGate
 from circlefuse.targets.gates.drift_pairs import DRIFT_GATES
 from circlefuse.targets.gates.portability import WrongNumbersGate
 from circlefuse.targets.gpu_backends import DRIFT, GPU_BACKENDS
@@ -41,6 +40,8 @@ _MOST_PARTS = {"CONCATENATION": 5, "SPLIT": 4}
 _HIGHEST_RANK = 6
 _LEAST_CALL = 25  # the table is fitted on larger ops, and makes some calls free
 _SHORT_ROW, _SOFTMAX_ROW = 32, 30  # a softmax makes three calls for each row, which only long rows hide
+
+_PARTITION_CALL = 250  # the time of one more partition, with a Zen 1's kernels
 
 # The table's CPU has no dot-product instructions. With them, a wide hybrid convolution is up to three times faster.
 _WIDE_CHANNELS, _HYBRID_SHARE = 16, 0.6
@@ -184,6 +185,15 @@ _XNNPACK_LIMITS = (
     _options,
     _scales,
 )
+
+
+def _as_measured_on(cpu: str, name: str) -> Profile:
+    """The times by this CPU's own tables, without a fallback's handicap."""
+    builtin, xnnpack = Table("builtin", cpu), Table("xnnpack", cpu)
+    host = Profile(name, (partial(builtin.lacks_kind, unmeasured=()),), lambda op: builtin.price(op) + _PARTITION_CALL)
+    return Profile(name, _XNNPACK_LIMITS, xnnpack.price, host)
+
+
 XNNPACK = Profile(
     "xnnpack",
     _XNNPACK_LIMITS,
@@ -192,10 +202,10 @@ XNNPACK = Profile(
     runtime=litert.XNNPACK,
     gates=(
         *COMMON_GATES,
-        partial(LoneArithmeticGate, limits=_XNNPACK_LIMITS),
         # Such a model is often tried on a GPU too. It may be slow there, or not load, but must not be silently wrong.
         partial(WrongNumbersGate, backends=GPU_BACKENDS),
         *DRIFT_GATES,
     ),
     gpu_faults=DRIFT.miscomputes,
+    other_machines=(_as_measured_on("zen1", "a CPU with a Zen 1's kernels"),),
 )

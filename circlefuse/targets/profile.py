@@ -47,6 +47,8 @@ class Profile:
     """Rules with any of these tags run for this target though they are opt-in."""
     gpu_faults: tuple[Limit, ...] = ()
     """Ops beyond these must not come into ML Drift's partition, where the source keeps them out of it."""
+    other_machines: "tuple[Profile, ...]" = ()
+    """The same runtime as measured elsewhere. A rewrite that trades kinds of work must not be slower on these."""
 
     @property
     def has_arena(self) -> bool:
@@ -71,7 +73,8 @@ class Profile:
         self, name: str, *, limits: Iterable[Limit] = (), cost: Callable[[Op, float], float] = lambda _, cost: cost
     ) -> "Profile":
         """A target like this one, with further limits. `cost` is given each op and its price here."""
-        return replace(self, name=name, limits=(*self.limits, *limits), price=lambda op: cost(op, self.price(op)))
+        derived = replace(self, name=name, limits=(*self.limits, *limits), price=lambda op: cost(op, self.price(op)))
+        return replace(derived, other_machines=())  # they know nothing of its limits and costs
 
     def refusing(self, limit: Limit) -> "Profile":
         """This target without some ops. Unlike a limit of `derive`, this one leaves them no CPU to fall back to."""

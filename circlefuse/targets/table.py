@@ -37,11 +37,13 @@ def _row(lanes: int, depth: int, *rates: float) -> Row:
 @dataclass(frozen=True)
 class _Stored:
     name: str
-    suffix: ClassVar[str] = ""
+    cpu: str | None = None
+    """Names a further CPU that the same back end was measured on."""
+    suffix: ClassVar[str | None] = None
 
     @property
     def path(self) -> Path:
-        return Path(__file__).parent / "tables" / f"{self.name}{self.suffix}.json"
+        return Path(__file__).parent / "tables" / f"{'-'.join(filter(None, (self.name, self.cpu, self.suffix)))}.json"
 
     @cached_property
     def _content(self) -> dict[str, Any]:
@@ -53,7 +55,7 @@ class _Stored:
 class Coverage(_Stored):
     """Has, for each kind of op, the element types in which the runtime ran it."""
 
-    suffix = "-types"
+    suffix = "types"
 
     def __contains__(self, kind: str) -> bool:
         return kind in self._content["kernels"]
@@ -76,7 +78,8 @@ class Table(_Stored):
         if isinstance(op, TransposeConvBias):
             op = op.as_builtin()
         precision, kernel = precision_of(op), kernel_of(op)
-        kernels = (_PRICED_AS.get(op.kind), kernel, kernel.rpartition("/")[0], op.kind, _ANY_OTHER)
+        nearest = (_PRICED_AS.get(name, name) for name in (kernel, kernel.rpartition("/")[0]))
+        kernels = (*nearest, op.kind, _ANY_OTHER)
         table = self._content["kernels"]
         rows = (table.get(kernel, {}).get(p) for kernel in kernels for p in (precision, "float32", "int8"))
         return _row(*next(filter(None, rows))).price(op)

@@ -7,7 +7,7 @@ from circlefuse.runtimes.micro import MICRO
 from circlefuse.targets import limits
 from circlefuse.targets.profile import Profile
 from circlefuse.targets.table import Coverage, Table
-from circlefuse.targets.work import rank_of, result_types
+from circlefuse.targets.work import computed_types, rank_of
 
 _KERNELS = Table("tflm")
 _TYPES = Coverage("tflm")
@@ -29,8 +29,7 @@ _FLOAT_HANDICAP = 32
 
 
 def has_floats(op: Op) -> bool:
-    computed = (value.type for value in op.inputs if value is not None and not isinstance(value, Const))
-    return any(type.dtype is FLOAT32 for type in (*computed, *result_types(op)))
+    return any(type.dtype is FLOAT32 for type in computed_types(op))
 
 
 def has_kernel(kind: str) -> bool:

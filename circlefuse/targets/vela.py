@@ -4,12 +4,12 @@ import math
 from fractions import Fraction
 
 from circlefuse import ops
-from circlefuse.ir import DYNAMIC, INT16, INT32, INT64, Const, Decline, Op, TensorType, integers
+from circlefuse.ir import DYNAMIC, INT16, INT32, INT64, Const, Decline, Op, integers
 from circlefuse.ops import Padding
 from circlefuse.targets import limits
 from circlefuse.targets.profile import Limit
 from circlefuse.targets.tflm import has_floats
-from circlefuse.targets.work import result_types
+from circlefuse.targets.work import computed_types, result_types
 
 _INT32_BEFORE_U85 = frozenset(
     ["ADD", "ARG_MAX", "EXPAND_DIMS", "MIRROR_PAD", "MUL", "NEG", "RESHAPE", "SQUEEZE", "SUB", "SUM", "TRANSPOSE"]
@@ -22,11 +22,6 @@ _LONGEST_MEAN = 4096
 _DEEPEST_ARG_MAX = 127
 _LONGEST_AXIS = 1 << 16
 _LARGEST_RESIZE = 1024
-
-
-def _feature_maps(op: Op) -> list[TensorType]:
-    computed = (tensor.type for tensor in op.input_tensors if not isinstance(tensor, Const))
-    return [*computed, *result_types(op)]
 
 
 def tensors(op: Op) -> str | None:
@@ -90,7 +85,7 @@ def _only_copies(op: ops.Resize) -> bool:
 
 
 def _before_u85(op: Op) -> str | None:
-    for type in _feature_maps(op):
+    for type in computed_types(op):
         if type.dtype is INT32 and op.kind not in _INT32_BEFORE_U85:
             return "it has an int32 tensor"
         if not (type.quant or type.dtype is INT32 or op.has_effect or op.kind in ("ARG_MAX", "PAD", "TRANSPOSE")):
@@ -132,7 +127,7 @@ def _arg_max(op: Op) -> str | None:
 
 
 def _on_u85(op: Op) -> str | None:
-    for type in _feature_maps(op):
+    for type in computed_types(op):
         if type.quant and type.dtype in (INT16, INT32, INT64) and not -128 <= type.quant.zero_point < 128:
             return f"an {type.dtype} tensor has a zero point that does not fit 8 bits"
     match op:

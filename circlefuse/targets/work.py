@@ -25,6 +25,7 @@ _SIGNATURES = {
 
 # Where XNNPACK changes to another kernel.
 _LEAST_WIDE_CHANNELS = 16
+_READ_AT_ONCE = 4  # input channels; some kernels are very slow on a remainder
 _SMALL_TAPS = 9
 _MEDIUM_TAPS = 25
 
@@ -41,7 +42,7 @@ class Work(NamedTuple):
     channels: float
     """Each has a bias and a scale to load."""
     pixels: float = 0
-    """Each starts a convolution's loop over the channels anew."""
+    """Each starts the kernel's inner loop anew: over the channels, or over a run of elements that is copied whole."""
     taps: float = 0
     """For each element written, the places in the window. Each starts the loop over the input channels anew."""
 
@@ -75,6 +76,15 @@ def result_types(op: Op) -> tuple[TensorType, ...]:
     return op.types if op.outputs or not isinstance(op, Opaque) else ()
 
 
+def computed_types(op: Op) -> list[TensorType]:
+    """Those of its results, and of the operands that are not constants. The op may be an expression."""
+    return [*_operand_types(op), *result_types(op)]
+
+
+def _operand_types(op: Op) -> list[TensorType]:
+    return [value.type for value in op.inputs if value is not None and not isinstance(value, Const)]
+
+
 def rank_of(op: Op) -> int:
     """The highest among its operands and results."""
     operands = (value.type for value in op.inputs if value is not None)
@@ -89,15 +99,29 @@ def work_of(op: Op, lanes: int, depth: int = 1) -> Work:
     if isinstance(op, ops.Softmax):  # often an output, whose declared shape may say less than its input's
         written = _padded_size(op.x.type, lanes)
     if isinstance(op, ops.Pool):
-        return Work(1, written * math.prod(op.kernel), written, 0, 0, 0)
-    computed = [value.type for value in op.inputs if value is not None and not isinstance(value, Const)]
-    read = sum(_padded_size(type, lanes) for type in computed)
+        return Work(1, written * math.prod(op.kernel), written, 0, 0, 0, _runs(op))
+    read = sum(_padded_size(type, lanes) for type in _operand_types(op))
     if isinstance(op, ops.BatchMatMul):
-        return Work(1, read, written, op.multiply_accumulates, 0, 0)
-    if isinstance(op, ops.Reduction):
-        return Work(1, read, written, 0, 0, 0)
+        return Work(1, read, written, op.multiply_accumulates, 0, 0, _runs(op))
     # The rest read about as much as they write, and a slice never touches what it leaves out.
-    return Work(1, 0, written, 0, 0, 0)
+    return Work(1, read if isinstance(op, ops.Reduction) else 0, written, 0, 0, 0, _runs(op))
+
+
+def _runs(op: Op) -> int:
+    match op:
+        case ops.Concatenation() | ops.Pack():
+            return len(op.parts) * abs(math.prod(op.type.shape[: op.axis]))
+        case ops.Gather():
+            return abs(math.prod(op.x.type.shape[: op.axis])) * op.indices.type.size
+        case ops.Slice() | ops.StridedSlice() | ops.Padded() | ops.Split() | ops.SplitV():
+            sizes = zip(op.x.type.shape, op.type.shape, strict=False)
+            last_cut = max((axis for axis, (before, after) in enumerate(sizes) if before != after), default=0)
+            return len(op.types) * abs(math.prod(op.type.shape[:last_cut]))
+        case ops.Reduction() | ops.Softmax():
+            return abs(math.prod(op.x.type.shape[:-1]))
+        case ops.Pool() | ops.BatchMatMul() | ops.Binary() | ops.Resize():
+            return abs(math.prod(op.type.shape[:-1]))
+    return 0
 
 
 def _linear_work(op: ops.Linear, lanes: int, depth: int) -> Work:
@@ -122,13 +146,15 @@ def _variant(op: Op) -> str | None:
             return "grouped"
         case ops.DepthwiseConv2D() if op.depth_multiplier > 1:
             return "multiplied"
-        case ops.Convolution() if op.kernel == (1, 1):
+        case ops.Convolution() | ops.Pool() if op.kernel == (1, 1):
             return "pointwise"
         case ops.Binary():
             smaller = min(op.a, op.b, key=lambda value: value.type.size)
             if smaller.type.size == op.type.size:
                 return None
             return "scalar" if smaller.type.size == 1 else "constant" if isinstance(smaller, Const) else "broadcast"
+        case ops.PadV2() if not isinstance(op.fill, Const) or op.fill.raw.any():
+            return "filled"
         case ops.Reduction() if op.type.shape[-1:] != op.x.type.shape[-1:]:
             return "channels"
         case ops.Mean() if op.type.size > abs(op.type.shape[-1]):  # an NPU computes several pixels at once
@@ -140,10 +166,17 @@ def _tile(op: Op) -> str | None:
     match op:
         case ops.Conv2D() if op.groups == 1 and op.out_channels < _LEAST_WIDE_CHANNELS:
             return "narrow"
+        case ops.Conv2D() if op.groups == 1 and op.weights.type.shape[-1] % _READ_AT_ONCE:
+            return "ragged"
+        case ops.DepthwiseConv2D() if op.depth_multiplier >= _LEAST_WIDE_CHANNELS:
+            return "wide"
         case ops.Conv2D() if 1 < op.groups == op.out_channels == op.x.type.shape[3]:
             return "depthwise"
         case ops.DepthwiseConv2D() if op.depth_multiplier == 1 and (taps := math.prod(op.kernel)) > _SMALL_TAPS:
             return "medium" if taps <= _MEDIUM_TAPS else "large"
+        case ops.Binary() if _variant(op) in ("broadcast", "constant") and op.type.rank:
+            is_by_column = op.a.type.shape[-1:] != op.b.type.shape[-1:]
+            return "column" if is_by_column else "ragged" if op.type.shape[-1] % _READ_AT_ONCE else None
     return None
 
 

@@ -7,8 +7,8 @@ from itertools import product
 
 import numpy as np
 
-from circlefuse.ir import DYNAMIC, FLOAT32, UINT8, Const, Value, constant, require
-from circlefuse.ops import Arithmetic, Conv2D, Padding, Prelu
+from circlefuse.ir import DYNAMIC, UINT8, Const, Value, constant, require
+from circlefuse.ops import Arithmetic, Conv2D, DepthwiseConv2D, Padding, Prelu
 from circlefuse.rewrite import Match, Tag, rule
 from circlefuse.rules.common.reshaping import in_shape
 from circlefuse.rules.common.weights import sums_exactly
@@ -25,7 +25,6 @@ from circlefuse.rules.kernels.filters import (
 from circlefuse.rules.kernels.pads import padded_as_rows
 
 _FULL_VECTOR = 16
-_READ_AT_ONCE = 4
 _OUTPUT_PIXELS = (2, 1, 3, 4, 5, 8, 16)
 _MOST_FOLDED_INPUTS = 32
 _MOST_FOLDED_OUTPUTS = 128
@@ -66,17 +65,10 @@ def _sizes(conv: Conv2D) -> Iterator[tuple[int, int, int]]:
     outputs, height, _, depth = weights.type.shape
     for pixels, fold in product(_OUTPUT_PIXELS, range(max(_MOST_FOLDED_INPUTS // depth, 1), 0, -1)):
         fits = fold > 1 if pixels == 1 else pixels <= min(window.output_size, _MOST_FOLDED_OUTPUTS // outputs)
-        if fits and not pixels * window.stride % fold and not _leaves_a_remainder(conv, pixels, fold):
+        if fits and not pixels * window.stride % fold:
             span = math.ceil(((pixels - 1) * window.stride + window.span) / fold) * fold
             if is_affordable(weights, pixels * outputs * height * span * depth):
                 yield pixels, fold, span
-
-
-def _leaves_a_remainder(conv: Conv2D, pixels: int, fold: int) -> bool:
-    """On a Zen 1 the float kernel for a full vector reads four channels at once, and is very slow on the rest."""
-    outputs, *_, depth = conv.weights.type.shape
-    becomes_wide = outputs < _FULL_VECTOR <= pixels * outputs
-    return conv.weights.type.dtype is FLOAT32 and becomes_wide and fold * depth % _READ_AT_ONCE != 0
 
 
 def _folded(conv: Conv2D, x: Framed, pixels: int, fold: int, span: int) -> Value:
@@ -134,24 +126,26 @@ def unfold_width(conv: Conv2D, m: Match) -> Value:
     return replace(conv, x=halves, weights=weights, stride=(1, 2), padding=Padding.VALID, dilation=(1, 1))
 
 
-def _has_short_rows(op: Arithmetic | Prelu, _: object) -> bool:
+def _has_short_rows(op: Arithmetic | Prelu | DepthwiseConv2D, _: object) -> bool:
     return op.type.rank > 2 and 1 < op.type.shape[-1] < _SHORT_ROW
 
 
 @rule(exact=True, activation=True, when=_has_short_rows, tags=FOR_VECTORS)
-def widen_rows(op: Arithmetic | Prelu, m: Match) -> Value:
+def widen_rows(op: Arithmetic | Prelu | DepthwiseConv2D, m: Match) -> Value:
     """x ∘ c, with c a vector of few channels  ⇒  reshape(reshape(x) ∘ tile(c))
 
-    For ADD, SUB, MUL, DIV and PRELU, whose kernels are called once for each repetition of c.
+    For ADD, SUB, MUL, DIV, PRELU and a 1×1 depthwise convolution, whose kernels are called once for each repetition
+    of c.
     """
-    x, vector = (op.b, op.a) if isinstance(op.a, Const) else (op.a, op.b)
     batch, *image, channels = op.type.shape
-    require(x.type.shape == op.type.shape and vector.type.shape[-1:] == (channels,) == (vector.type.size,))
-    require(isinstance(vector, Const) and DYNAMIC not in image)
+    x, *vectors = sorted(filter(None, op.inputs), key=lambda operand: isinstance(operand, Const))
+    require(x.type.shape == op.type.shape and DYNAMIC not in image)
+    require(all(isinstance(c, Const) and c.type.shape[-1:] == (channels,) == (c.type.size,) for c in vectors))
+    require(not isinstance(op, DepthwiseConv2D) or op.is_pointwise)
     pixels = math.prod(image)
     fold = max(n for n in range(1, _LONG_ROW // channels + 1) if not pixels % n)
     require(fold > 1)
     shape = (batch, *[1] * (len(image) - 1), pixels // fold, fold * channels)
-    tiled = constant(vector).rearranged(lambda values: np.tile(values.ravel(), fold))
-    wide = op.with_inputs([in_shape(x, shape) if value is x else tiled for value in op.inputs])
-    return in_shape(wide.typed(op.type.with_shape(shape)), op.type.shape)
+    wide = {x: in_shape(x, shape)} | {c: constant(c).rearranged(lambda values: np.tile(values, fold)) for c in vectors}
+    widened = op.with_inputs([operand and wide[operand] for operand in op.inputs])
+    return in_shape(widened.typed(op.type.with_shape(shape)), op.type.shape)

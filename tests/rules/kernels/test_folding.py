@@ -6,13 +6,26 @@ import numpy as np
 import pytest
 
 import circlefuse
-from circlefuse.ir import UINT8, Const, Decline, Quantization
-from circlefuse.ir.build import expressions
-from circlefuse.ops import Activation, Add, Conv2D, Div, Mul, Neg, Pad, Padding, Prelu, Reshape, Slice, Sub
+from circlefuse.ir import UINT8, Const, Quantization
+from circlefuse.ops import (
+    Activation,
+    Add,
+    Conv2D,
+    DepthwiseConv2D,
+    Div,
+    Mul,
+    Neg,
+    Pad,
+    Padding,
+    Prelu,
+    Reshape,
+    Slice,
+    Sub,
+)
 from circlefuse.rewrite import Match, Tag, rule
 from circlefuse.rules.common.padding import paddings
 from circlefuse.rules.kernels import RESHAPING
-from circlefuse.rules.kernels.folding import fold_width, foldings, unfold_width, widen_rows
+from circlefuse.rules.kernels.folding import fold_width, unfold_width, widen_rows
 from circlefuse.targets import TARGETS
 from circlefuse.testing import ENCODINGS, applies, catches, declines, model_of, positive, randn, tensor
 from tests.rules.expansions.support import run
@@ -94,19 +107,18 @@ def test_a_float_first_layer_fills_its_vectors_already():
     declines(fitting(fold_width), first_layer(), target="xnnpack", because="not clearly faster")
 
 
-@pytest.mark.parametrize(("encoding", "leaves_a_remainder"), [("float32", False), ("float16", False), ("int8", True)])
-def test_a_float_conv_that_becomes_wide_reads_its_channels_in_fours(encoding, leaves_a_remainder):
-    shapes = []
+@pytest.mark.parametrize("encoding", ["float32", "float16"])
+def test_a_float_conv_is_not_folded_to_a_wide_one_that_reads_a_remainder_of_channels(encoding):
+    """A Zen 1's kernel takes four times as long on that, and it is the form that the first table prefers."""
+    source = model_of(Neg(conv(Neg(tensor(1, 49, 40, 1)), 8, (10, 8), stride=(2, 2))), encoding)
 
-    @rule
-    def lists_forms(op: Conv2D, m: Match):
-        shapes.extend(f.weights.type.shape for f in expressions(foldings(op, m)) if isinstance(f, Conv2D))
-        raise Decline
+    def has_a_remainder(target):
+        result = circlefuse.optimize(source, target=target).model
+        ((outputs, _, _, depth),) = (op.weights.type.shape for op in result.ops() if isinstance(op, Conv2D))
+        return outputs >= 16 and depth % 4 > 0
 
-    declines(lists_forms, conv(tensor(1, 49, 40, 1), 8, (10, 8), stride=(2, 2)), encoding=encoding, target="xnnpack")
-    wide = [depth for outputs, _, _, depth in shapes if outputs >= 16]
-    assert wide
-    assert any(depth % 4 for depth in wide) == leaves_a_remainder
+    assert has_a_remainder(replace(TARGETS["xnnpack"], other_machines=()))
+    assert not has_a_remainder(TARGETS["xnnpack"])
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -192,8 +204,12 @@ def test_short_rows_become_long_ones(build, encoding):
         lambda: Add(tensor(1, 64, 64, 4), tensor(4)),
         lambda: Add(tensor(1, -1, 4096, 4), randn(4)),
         lambda: Add(tensor(1, 4099, 4), randn(4)),
+        lambda: DepthwiseConv2D(tensor(1, 64, 64, 4), randn(1, 3, 3, 4), randn(4)),
+        lambda: DepthwiseConv2D(tensor(1, 64, 64, 4), randn(1, 1, 1, 4), randn(4), (2, 1)),
+        lambda: DepthwiseConv2D(tensor(1, 64, 64, 1), randn(1, 1, 1, 4), randn(4)),
+        lambda: DepthwiseConv2D(tensor(1, 64, 64, 4), randn(1, 1, 1, 4), tensor(4)),
     ],
-    ids=["matrix", "broadcast", "computed", "dynamic", "prime"],
+    ids=["matrix", "broadcast", "computed", "dynamic", "prime", "window", "stride", "multiplier", "computed bias"],
 )
 def test_rows_that_stay(build):
     declines(fitting(widen_rows), build(), target="xnnpack")
@@ -202,7 +218,7 @@ def test_rows_that_stay(build):
 @pytest.mark.parametrize(
     ("kind", "channels", "encoding", "rival"),
     [
-        (Add, 10, "int8", "mul_add_to_depthwise"),
+        (Mul, 10, "int8", "mul_add_to_depthwise"),
         (Mul, 8, "uint8", "mul_add_to_depthwise"),
         (Mul, 24, "int8", "compute_in_float"),
     ],
@@ -212,7 +228,13 @@ def test_a_lone_quantized_op_keeps_its_kind_on_xnnpack(kind, channels, encoding,
     options = {"target": "xnnpack", "requantize": True}
     assert {type(op) for op in circlefuse.optimize(source, **options).model.ops()} <= {Reshape, kind}
     declined = circlefuse.explain(source, only=[rival], **options)
-    assert any("not clearly faster" in d.reason for d in declined)
+    assert any("Zen 1" in d.reason for d in declined)
+
+
+@pytest.mark.parametrize("encoding", ["float32", "float16", "int8", "uint8"])
+def test_a_pointwise_depthwise_conv_gets_long_rows(encoding):
+    y = DepthwiseConv2D(tensor(-1, 30, 34, 3), randn(1, 1, 1, 3), randn(3), activation=Activation.RELU)
+    applies(fitting(widen_rows), y, leaving=[Reshape, DepthwiseConv2D, Reshape], encoding=encoding, target="xnnpack")
 
 
 def test_a_quantized_scale_and_shift_still_become_one_op_on_xnnpack():

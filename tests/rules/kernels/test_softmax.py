@@ -20,7 +20,7 @@ def test_the_steps_run_along_the_pixels(shape):
     applies(PIPELINE, Softmax(tensor(*shape)), leaving=STEPS, target="xnnpack")
 
 
-@pytest.mark.parametrize(("encoding", "beta"), [("int8", 1.0), ("uint8", 0.5)])
+@pytest.mark.parametrize(("encoding", "beta"), [("int8", 0.5), ("uint8", 1.0)])
 def test_a_quantized_one_needs_requantize(encoding, beta):
     y, options = Softmax(tensor(1, 2000, 8), beta=beta), {"encoding": encoding, "target": "xnnpack"}
     assert any(isinstance(op, Transpose) for op in applies(PIPELINE, y, requantize=True, **options).ops())

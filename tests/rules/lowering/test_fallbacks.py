@@ -148,7 +148,7 @@ def test_what_xnnpack_lacks_in_integers_is_computed_in_float(build, encoding):
 
 
 def test_a_softmax_of_short_rows_is_spelled_out_in_float():
-    result = applies(PIPELINE, Softmax(image()), **INT8_ON_XNNPACK)
+    result = applies(PIPELINE, Softmax(tensor(240, 1, 24)), **INT8_ON_XNNPACK | {"encoding": "uint8"})
     assert not fallbacks(result)
     assert not any(isinstance(op, Softmax) for op in result.ops())
 
@@ -217,11 +217,14 @@ def wide_pad():
     return Pad(image(), Const(np.array([[0, 0], [1, 2], [3, 0], [0, 0]], np.int64)))
 
 
-@pytest.mark.parametrize("encoding", ["float32", "int8"])
-@pytest.mark.parametrize("target", ["xnnpack", "tflm"])
+@pytest.mark.parametrize(("target", "encoding"), [("xnnpack", "int8"), ("tflm", "float32"), ("tflm", "int8")])
 def test_int64_paddings_are_narrowed(target, encoding):
     (pad,) = applies(narrow_paddings, wide_pad(), encoding=encoding, target=target).compute_ops()
     assert str(pad.paddings.type) == "int32[4,2]"
+
+
+def test_a_float_pad_of_few_channels_stays_on_its_faster_builtin_kernel():
+    declines(narrow_paddings, wide_pad(), because="Zen 1", **XNNPACK)
 
 
 def filled(x, fill, amounts=MARGINS):
@@ -229,7 +232,7 @@ def filled(x, fill, amounts=MARGINS):
     return PadV2(x, Const(amounts), Const(fill) if quant is None else Const.quantized(np.array(fill), quant, INT8))
 
 
-@pytest.mark.parametrize("x", [image, int8_image])
+@pytest.mark.parametrize("x", [lambda: tensor(1, 8, 8, 32), int8_image], ids=["float32", "int8"])
 def test_padv2_becomes_a_pad_or_concatenations(x):
     applies(PIPELINE, filled(x(), 0.0), leaving=[Pad], **XNNPACK)
     applies(PIPELINE, filled(x(), -1.5), leaving=[Concatenation] * 2, **XNNPACK)
@@ -274,7 +277,7 @@ def test_verification_catches_wrong_pads():
     ungated = replace(TARGETS["xnnpack"], gates=())  # or the pair would not get as far as verification
     catches(ignores_the_sign, pooled(Add(image(), Const(-3.0))), target=ungated)
     catches(ignores_the_fill, filled(image(), 1.0), **XNNPACK)
-    catches(spoiled(narrow_paddings, flipped), wide_pad(), **XNNPACK)
+    catches(spoiled(narrow_paddings, flipped), wide_pad(), encoding="int8", **XNNPACK)
     catches(spoiled(pad_to_concatenation, reordered), filled(image(), 1.0, [[0, 0], [2, 0], [0, 0], [0, 0]]), **XNNPACK)
 
 
