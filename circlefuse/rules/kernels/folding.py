@@ -141,7 +141,9 @@ def widen_rows(op: Arithmetic | Prelu | DepthwiseConv2D, m: Match) -> Value:
     x, *vectors = sorted(filter(None, op.inputs), key=lambda operand: isinstance(operand, Const))
     require(x.type.shape == op.type.shape and DYNAMIC not in image)
     require(all(isinstance(c, Const) and c.type.shape[-1:] == (channels,) == (c.type.size,) for c in vectors))
-    require(not isinstance(op, DepthwiseConv2D) or op.is_pointwise)
+    if isinstance(op, DepthwiseConv2D):
+        require(op.is_pointwise)
+        m.exact = False  # its builtin kernels round a whole vector of channels otherwise than those left over
     pixels = math.prod(image)
     fold = max(n for n in range(1, _LONG_ROW // channels + 1) if not pixels % n)
     require(fold > 1)

@@ -231,10 +231,15 @@ def test_a_lone_quantized_op_keeps_its_kind_on_xnnpack(kind, channels, encoding,
     assert any("Zen 1" in d.reason for d in declined)
 
 
+@pytest.mark.parametrize("channels", [3, 10])
 @pytest.mark.parametrize("encoding", ["float32", "float16", "int8", "uint8"])
-def test_a_pointwise_depthwise_conv_gets_long_rows(encoding):
-    y = DepthwiseConv2D(tensor(-1, 30, 34, 3), randn(1, 1, 1, 3), randn(3), activation=Activation.RELU)
-    applies(fitting(widen_rows), y, leaving=[Reshape, DepthwiseConv2D, Reshape], encoding=encoding, target="xnnpack")
+def test_a_pointwise_depthwise_conv_gets_long_rows(encoding, channels):
+    x = tensor(-1, 48, 48, channels)
+    y = DepthwiseConv2D(x, positive(1, 1, 1, channels), randn(channels), activation=Activation.RELU)
+    options = {"encoding": encoding, "target": "xnnpack"}
+    applies(fitting(widen_rows), y, leaving=[Reshape, DepthwiseConv2D, Reshape], requantize=True, **options)
+    if "int8" in encoding:
+        declines(fitting(widen_rows), y, because="quantized values would change", **options)
 
 
 def test_a_quantized_scale_and_shift_still_become_one_op_on_xnnpack():
